@@ -1,0 +1,125 @@
+"""The `otel-torch` command: its arguments, and which module does the work."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from otel_torch import __version__, _config
+from otel_torch._commands import CANNOT_START, CommandError
+from otel_torch.report.files import InputError
+from otel_torch.report.findings.finding import KINDS
+from otel_torch.report.terminal import say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    arguments = _parser().parse_args(argv)
+    try:
+        status = _dispatch(arguments)
+        sys.stdout.flush()
+        return status
+    except (InputError, CommandError) as error:
+        say(str(error), style="bold red")
+        return error.status if isinstance(error, CommandError) else CANNOT_START
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _dispatch(arguments: argparse.Namespace) -> int:
+    # Imported here, so that `report` and `run` work where protobuf or the SDK is broken.
+    if arguments.name == "send":
+        from otel_torch._commands.send import send
+
+        return send(arguments.paths, _environment(arguments), arguments.only)
+    if arguments.name == "doctor":
+        from otel_torch._commands.doctor import doctor
+
+        return doctor(_environment(arguments), arguments.json)
+
+    from otel_torch._commands.report import Output, report
+    from otel_torch._commands.run import run
+
+    output = Output(getattr(arguments, "json", False), arguments.html, arguments.all, frozenset(arguments.fail_on))
+    if arguments.name == "report":
+        return report(arguments.paths, output)
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    return run(command, arguments.dir, output)
+
+
+def _environment(arguments: argparse.Namespace) -> dict[str, str]:
+    """The environment, in which each flag replaces the general variable and those of single signals."""
+    environ = dict(os.environ)
+    for setting, value in (("ENDPOINT", arguments.endpoint), ("PROTOCOL", arguments.protocol)):
+        if value is not None:
+            environ[f"OTEL_EXPORTER_OTLP_{setting}"] = value
+            for signal in ("TRACES", "METRICS"):
+                environ.pop(f"OTEL_EXPORTER_OTLP_{signal}_{setting}", None)
+    return environ
+
+
+def _url(text: str) -> str:
+    """An unset shell variable must not send the data to the default address instead."""
+    route = _config.load({"OTEL_EXPORTER_OTLP_ENDPOINT": text}).traces
+    if not _config.unquote(text) or route.otlp is None:
+        raise argparse.ArgumentTypeError("not a URL such as http://host:4318")
+    return text
+
+
+def _kinds(text: str) -> list[str]:
+    kinds = text.lower().replace(",", " ").replace("-", "_").split()
+    if not kinds or any(kind not in (*KINDS, "any") for kind in kinds):
+        raise argparse.ArgumentTypeError(f"{text!r} is not `any` or a comma list of {', '.join(KINDS)}")
+    return list(KINDS) if "any" in kinds else kinds
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="otel-torch", description="What PyTorch compiles and why, what it waits for, and which rank is late."
+    )
+    parser.add_argument("--version", action="version", version=f"otel-torch {__version__}")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="{run,report,send,doctor}")
+
+    def command(name: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", usage=usage)
+
+    run = command("run", "run a command with the plugin on, then print its report", "%(prog)s [options] -- COMMAND ...")
+    report = command("report", "print the diagnosis of a recorded run")
+    send = command("send", "replay a recorded run to an OTLP endpoint")
+    doctor = command("doctor", "check the installation, the settings and the endpoint")
+
+    run.add_argument(
+        "--dir", type=Path, help="where to write (default: OTEL_TORCH_DIR, else a new folder in ./otel-torch-runs)"
+    )
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
+    for each in (report, send):
+        each.add_argument("paths", nargs="+", type=Path, metavar="DIR", help="a folder of telemetry, or files")
+    for each in (report, doctor):
+        each.add_argument("--json", action="store_true", help="print JSON, for programs")
+    for each in (run, report):
+        each.add_argument("--html", type=Path, metavar="FILE", help="also write a self-contained page with a timeline")
+        each.add_argument("--all", action="store_true", help="print every finding and table row")
+        each.add_argument(
+            "--fail-on",
+            type=_kinds,
+            action="extend",
+            default=[],
+            metavar="KINDS",
+            help=f"exit with 1 on a finding of these kinds: any, or a comma list of {', '.join(KINDS)}",
+        )
+    for each in (send, doctor):
+        each.add_argument("--endpoint", type=_url, metavar="URL", help="default: OTEL_EXPORTER_OTLP_ENDPOINT")
+        each.add_argument(
+            "--protocol", choices=(_config.HTTP, _config.GRPC), help="default: OTEL_EXPORTER_OTLP_PROTOCOL"
+        )
+    send.add_argument("--only", choices=("traces", "metrics"), help="send one signal")
+    return parser

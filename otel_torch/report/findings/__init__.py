@@ -1,0 +1,1 @@
+"""What cost a job time: pure functions of a `Job`, one module for each family."""

@@ -1,0 +1,129 @@
+"""Slow waits: wait counters, and a DataLoader that every rank waits for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable, Iterator
+from statistics import median_low
+
+from otel_torch import _names as names
+from otel_torch.report.findings.finding import Finding, once_per_job
+from otel_torch.report.otlp import Span
+from otel_torch.report.process import Process
+from otel_torch.report.recording import Job
+from otel_torch.report.wording import counted, duration
+
+SLOW_SECONDS = 1.0
+# Ranks never finish importing at the same moment, so a short wait to form a group is no trouble.
+SLOW_RENDEZVOUS_SECONDS = 10.0
+INPUT_BOUND_SHARE = 1 / 3
+INPUT_BOUND_SECONDS = 5.0
+INPUT_ADVICE = (
+    "Raise the DataLoader's num_workers and prefetch_factor, set persistent_workers=True, or move slow decoding and "
+    "remote reads out of __getitem__."
+)
+
+# These repeat a compile, or are open by design. deploy/alerts.yaml has the same pattern.
+NOT_A_WAIT = re.compile(r"compile|Scheduler\.|triton_autotuner|subproc_pool\.|filelock\.region")
+_RENDEZVOUS = re.compile("init_process_group|new_group")
+_ADVICE = (
+    (
+        _RENDEZVOUS,
+        "Some rank reached this point late: compare the ranks' startup times, and look for slow imports from a "
+        "network file system or a host that was scheduled late.",
+    ),
+    (
+        re.compile("TCPStore"),
+        "The process waited on the job's store, for a key that another rank sets late or for a busy store host.",
+    ),
+    (
+        re.compile("filelock"),
+        "Another process held the compile cache's lock. Put TORCHINDUCTOR_CACHE_DIR on a local disk, or fill the "
+        "cache before the job.",
+    ),
+)
+_OTHER = "Find the wait on the timeline (--html) to see what ran around it, and what the other ranks were doing."
+
+
+def find(job: Job) -> Iterator[Finding]:
+    yield from once_per_job(job, _slow_waits)
+    yield from _input_bound(job)
+
+
+def short_name(counter: str) -> str:
+    return counter.removeprefix("pytorch.").removeprefix("wait_counter.")
+
+
+def outermost_waits(process: Process) -> list[Span]:
+    """Leaves out each wait that lies inside another, as the store's do inside init_process_group."""
+    waits = [span for span in process.waits if not NOT_A_WAIT.search(span.attributes[names.WAIT_NAME])]
+    groups = [span for span in process.setup if _RENDEZVOUS.search(span.name)]
+    outermost: list[Span] = []
+    for span in sorted(groups + waits, key=lambda span: (span.start, -span.end)):
+        # The two come from different clock readings, so allow them a little slack.
+        if not outermost or span.end > outermost[-1].end + 10**7:
+            outermost.append(span)
+    return outermost
+
+
+def _slow_waits(process: Process) -> Iterator[tuple[Hashable, Finding]]:
+    slow: dict[str, list[float]] = {}
+    for span in outermost_waits(process):
+        slow.setdefault(span.attributes.get(names.WAIT_NAME, span.name), []).append(span.seconds)
+    if not any(process.waits):
+        slow |= _from_histograms(process, explained=max(map(max, slow.values()), default=0.0))
+    for counter, times in slow.items():
+        if _RENDEZVOUS.search(counter):
+            times = [seconds for seconds in times if seconds >= SLOW_RENDEZVOUS_SECONDS]
+        if times:
+            what = f"{counted(len(times), 'slow wait')} in `{short_name(counter)}` took {duration(sum(times))}"
+            longest = f", the longest {duration(max(times))}" if len(times) > 1 else ""
+            yield counter, Finding("slow_wait", f"{what}{longest}.", sum(times), _advice(counter), count=len(times))
+    still_open = {
+        counter: age
+        for counter, age in process.by(names.WAIT_AGE, names.WAIT_NAME).items()
+        if age >= SLOW_RENDEZVOUS_SECONDS and not NOT_A_WAIT.search(counter)
+    }
+    if still_open and not process.stalls:
+        counter = max(still_open, key=lambda name: still_open[name])
+        summary = f"A wait in `{short_name(counter)}` was still open after {duration(still_open[counter])}."
+        yield (counter, "open"), Finding("slow_wait", summary, still_open[counter], _advice(counter), count=1)
+
+
+def _from_histograms(process: Process, explained: float) -> dict[str, list[float]]:
+    """With no wait spans, as at basic detail, the longest wait of each counter is all that is known exactly."""
+    longest = {
+        counter: histogram.longest
+        for counter, histogram in process.by(names.WAIT_DURATION, names.WAIT_NAME).items()
+        if histogram.longest >= SLOW_SECONDS and not NOT_A_WAIT.search(counter)
+    }
+    slow = {}
+    if explained:
+        longest = {counter: seconds for counter, seconds in longest.items() if not _RENDEZVOUS.search(counter)}
+    for counter in sorted(longest, key=lambda name: -longest[name]):
+        # The store's counters nest inside each other, and inside a rendezvous.
+        if "TCPStore" not in counter or longest[counter] > explained:
+            slow[counter] = [longest[counter]]
+        if "TCPStore" in counter or _RENDEZVOUS.search(counter):
+            explained = max(explained, longest[counter])
+    return slow
+
+
+def _advice(counter: str) -> str:
+    return next((advice for pattern, advice in _ADVICE if pattern.search(counter)), _OTHER)
+
+
+def _input_bound(job: Job) -> Iterator[Finding]:
+    loading = [
+        (process.seconds_after_startup(names.DATALOADER_DURATION, "dataloader"), steps.total, steps.count)
+        for process in job.processes
+        if (steps := process.histogram(names.STEP_DURATION)).count and steps.total > 0
+    ]
+    if loading:
+        seconds, total, count = median_low(loading)
+        if seconds >= max(INPUT_BOUND_SECONDS, INPUT_BOUND_SHARE * total):
+            summary = (
+                f"The job waits {duration(seconds / count)} a step for input, "
+                f"{min(1.0, seconds / total):.0%} of its step time."
+            )
+            yield Finding("slow_wait", summary, seconds, INPUT_ADVICE, cause="input", count=count)

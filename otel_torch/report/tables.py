@@ -1,0 +1,89 @@
+"""A job's figures as titled tables of text, which the terminal and the HTML page both show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from otel_torch.report.findings.waits import short_name
+from otel_torch.report.wording import counted, duration
+
+
+class Table(NamedTuple):
+    title: str
+    header: tuple[str, ...]  # Empty for a list of labels and values. Otherwise all columns but the first are figures.
+    rows: list[tuple[str, ...]]
+
+
+def heading(job: dict[str, Any]) -> str:
+    parts = [
+        job["service"],
+        f"job {job['id']}" if job["id"] else "",
+        f"attempt {job['attempt']}" * bool(job["attempt"]),
+    ]
+    parts += [counted(job["world_size"], "rank") * (job["world_size"] > 1), counted(job["steps"], "step")]
+    parts += [duration(job["seconds"]), f"torch {job['torch_version']}" if job["torch_version"] else ""]
+    return ", ".join(filter(None, parts))
+
+
+def tables(job: dict[str, Any]) -> Iterator[Table]:
+    if job["stalls"]:
+        yield Table("Stalls", (), [_stall(stall) for stall in job["stalls"]])
+    if startup := job["startup"]:
+        parts = sorted(startup["parts"].items(), key=lambda part: -part[1])
+        title = f"Startup took {duration(startup['seconds'])}{_on_rank(startup)}"
+        yield Table(title, (), [(name, duration(seconds)) for name, seconds in parts])
+    if job["compile"]:
+        yield Table(f"Compiles{_on_rank(job['compile'])}", (), list(_compile(job["compile"])))
+    if len(job["ranks"]) > 1:
+        header = ("rank", "steps", "mean step", "input", "compile", "gc", "collectives")
+        yield Table("Ranks", header, [_rank(rank) for rank in _least_waiting_first(job["ranks"])])
+    for title, key in (("Durations", "durations"), ("Wait counters", "wait_counters")):
+        if job[key]:
+            yield Table(title, ("name", "count", "total", "p50", "p99", "max"), [_figures(row) for row in job[key]])
+
+
+def _on_rank(section: dict[str, Any]) -> str:
+    return "" if section["rank"] is None else f" on the slowest rank, {section['rank']}"
+
+
+def _stall(stall: dict[str, Any]) -> tuple[str, ...]:
+    state = "expected" if stall["expected"] else "recovered" if stall["recovered"] else "no recovery seen"
+    return f"{stall['kind']}, {duration(stall['seconds'])}", f"{stall['summary']} ({state})"
+
+
+def _compile(figures: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    yield "compiles", f"{figures['count']:,} in {duration(figures['seconds'])}"
+    late = figures["recompiles_after_warmup"]
+    yield "recompiles", f"{figures['recompiles']:,}" + f", {late:,} of them after warm-up" * bool(late)
+    lost = figures["restart_seconds"]
+    yield "graph breaks", f"{figures['graph_breaks']:,}" + f"; restarts took {duration(lost)}" * bool(lost)
+    if cache := figures["cache"]:
+        counts = ", ".join(f"{count:,} {state}" for state, count in sorted(cache.items()))
+        yield "cache hit rate", f"{figures['cache_hit_rate']:.0%} ({counts})"
+    for site in figures["eager_functions"]:
+        yield (
+            "ran eager",
+            f"{site['function']} ({site['outcome'].replace('_', ' ')}) {place(site['file'], site['line'])}",
+        )
+
+
+def _least_waiting_first(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """In a long list the ranks that hold up the others come first, where a cut-off table still shows them."""
+    if len(ranks) <= 16:
+        return ranks
+    return sorted(ranks, key=lambda r: (r["collectives"] or 0) - r["input"] - r["compile"] - r["gc"])
+
+
+def _rank(rank: dict[str, Any]) -> tuple[str, ...]:
+    times = (rank[key] for key in ("step_mean", "input", "compile", "gc", "collectives"))
+    label = f"{rank['rank']} on {rank['host']}" if rank["host"] else str(rank["rank"])
+    return label, f"{rank['steps']:,}", *(duration(seconds) if seconds else "-" for seconds in times)
+
+
+def _figures(row: dict[str, Any]) -> tuple[str, ...]:
+    return short_name(row["name"]), f"{row['count']:,}", *(duration(row[key]) for key in ("total", "p50", "p99", "max"))
+
+
+def place(file: str | None, line: int | None) -> str:
+    return "" if file is None else file if line is None else f"{file}:{line}"
