@@ -1,0 +1,1 @@
+"""Where telemetry goes: our own pipeline, or a caller's providers."""

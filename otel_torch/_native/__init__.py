@@ -1,0 +1,1 @@
+"""The C wait-counter backend and its ctypes binding."""

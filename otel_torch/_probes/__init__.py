@@ -1,0 +1,1 @@
+"""One module per source of telemetry. A probe imports no other probe."""

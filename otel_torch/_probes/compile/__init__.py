@@ -1,0 +1,1 @@
+"""Compile spans, with their phases and graph breaks."""

@@ -1,0 +1,61 @@
+"""Time spent waiting for a DataLoader's next batch."""
+
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from otel_torch import _names as names
+from otel_torch._patch import Function
+from otel_torch._signals.hub import Probe
+from otel_torch._signals.metrics import Mailbox
+from otel_torch._signals.timeline import VISIBLE, Leaf
+from otel_torch._torch import training
+from otel_torch._torch.invisible import hide, is_dynamo_compiling
+
+
+class DataLoaderProbe(Probe):
+    name = "dataloader"
+    cost = "waits for input are not shown"
+
+    def attach(self) -> None:
+        self._waits: Mailbox[tuple[int, int]] = Mailbox(self.hub.metrics, "dataloader_queue_full")
+        self._first = True
+        activity, guard, put = self.hub.activity, self.guard, self._waits.put
+        loading = activity.loading
+        wake = hide(self._wake)
+
+        @hide
+        def fetched(start: int) -> None:
+            activity.progress = time.monotonic()
+            put((start, time.time_ns()))
+
+        def wrap(original: Function) -> Function:
+            def __next__(*args: Any, **kwargs: Any) -> Any:
+                # A dataset may read from a loader of its own. Only the outer wait counts.
+                if is_dynamo_compiling() or not guard.ok or (thread := threading.get_ident()) in loading:
+                    return original(*args, **kwargs)
+                if self._first:
+                    wake()
+                try:
+                    start = loading[thread] = time.time_ns()
+                    batch = original(*args, **kwargs)
+                    fetched(start)
+                    return batch
+                finally:
+                    loading.pop(thread, None)
+
+            return __next__
+
+        training.wrap_next_batch(self.patches, wrap)
+
+    def drain(self, thorough: bool) -> Iterable[Leaf]:
+        waits = list(self._waits.take())
+        self.hub.metrics.observe(names.DATALOADER_DURATION, [(end - start) / 1e9 for start, end in waits])
+        return [Leaf(start, end, "dataloader") for start, end in waits if end - start >= VISIBLE]
+
+    def _wake(self) -> None:
+        self._first = False
+        with self.guard:
+            if not training.in_loader_worker():
+                self.hub.wake()

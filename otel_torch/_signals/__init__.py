@@ -1,0 +1,1 @@
+"""What the probes write to and the exporters read from: spans, metrics, steps and activity."""

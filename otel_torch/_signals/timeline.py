@@ -1,0 +1,224 @@
+"""Cuts a process's life into startup and steps, and decides which of them become traces."""
+
+import statistics
+import threading
+import time
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from opentelemetry.trace import SpanContext
+
+from otel_torch import _names as names
+from otel_torch._config import Config
+from otel_torch._identity import RANKS_PER_TRACE, Identity
+from otel_torch._signals.metrics import Mailbox, Metrics
+from otel_torch._signals.spans import Spans
+from otel_torch._text import Attributes
+
+FIRST_STEPS = 5
+STARTUP_LIMIT = 600 * 10**9
+MAX_CHILDREN = 100
+MAX_COMPILES_PER_TRACE = 128
+VISIBLE = 10**6  # A shorter wait for a batch or the collector is not worth a span.
+SLOW_FACTOR = 2
+SLOW_MARGIN = 50 * 10**6
+
+
+class Leaf(NamedTuple):
+    """Something that becomes a span only if the step that it began in is kept."""
+
+    start: int
+    end: int
+    name: str
+    attributes: Callable[[], Attributes] = dict
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    number: int
+    start: int
+    end: int = 0
+    kept: str | None = None
+    context: SpanContext | None = None
+    held: list[Leaf] = field(default_factory=list)
+    children: int = 0
+    compiles: int = 0
+
+
+class RateLimit:
+    def __init__(self, burst: int, per_second: float) -> None:
+        self._burst = self._tokens = float(burst)
+        self._per_second = per_second
+        self._checked = time.monotonic()
+
+    def allows(self) -> bool:
+        now = time.monotonic()
+        self._tokens = min(self._burst, self._tokens + (now - self._checked) * self._per_second)
+        self._checked = now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
+
+
+class Timeline:
+    def __init__(
+        self,
+        config: Config,
+        spans: Spans,
+        metrics: Metrics,
+        identity: Callable[[], Identity],
+        instance: str,
+        started: int,
+        root: SpanContext | None,
+    ) -> None:
+        self._config = config
+        self._spans = spans
+        self._metrics = metrics
+        self._identity = identity
+        self._instance = instance
+        self._root = root
+        self._enabled = (
+            config.detail != "basic" and "steps" not in config.disabled_probes and identity().role != "launcher"
+        )
+        self._lock = threading.Lock()
+        self._ended: Mailbox[Step] = Mailbox(metrics, "step_queue_full")
+        self._kept: deque[Step] = deque(maxlen=256)
+        self._durations: deque[int] = deque(maxlen=31)
+        self._limits = {"slow": RateLimit(10, 1 / 60), "compile": RateLimit(10, 1 / 60)}
+        self.current = Step(0, started, kept="startup" if self._enabled else None)
+        self.last_kept = 0  # When the latest kept step ended.
+
+    def advance(self, now: int) -> None:
+        """End the current step and begin the next. This is the hot path."""
+        step = self.current
+        step.end = now
+        self._ended.put(step)
+        self.current = Step(step.number + 1, now)
+
+    def place_compile(self, application: SpanContext | None) -> tuple[SpanContext | None, SpanContext | None]:
+        """The parent of a compile that starts now, and the step to link to if that is not the parent."""
+        step = self.current
+        context = self._pin(step, "compile")
+        step.compiles += 1
+        ranks = min(self._identity().world_size or 1, RANKS_PER_TRACE)
+        parent = application or self._root
+        if parent is None and step.compiles <= MAX_COMPILES_PER_TRACE // ranks:
+            return context, None
+        return parent, context
+
+    def place_wait(self, start: int) -> SpanContext | None:
+        """The parent of a slow wait that no other span was open around."""
+        current = self.current
+        step = current if start >= current.start else self._kept_step_at(start)
+        if step is None or step.children >= MAX_CHILDREN:
+            return self._root
+        step.children += 1
+        return self._pin(step, "slow") or self._root
+
+    def settle(self, leaves: Iterable[Leaf]) -> None:
+        """Judge the steps that have ended, and give each leaf to its step. Runs on the worker."""
+        current = self.current
+        ended = list(self._ended.take())
+        self._metrics.observe(names.STEP_DURATION, [(step.end - step.start) / 1e9 for step in ended if step.number])
+        if not self._enabled:
+            return
+        fresh = [step for step in ended if self._judge(step)]
+        steps = [*self._kept, *fresh]
+        starts = [step.start for step in steps]
+        for leaf in leaves:
+            if leaf.start >= current.start and current not in ended[-1:]:
+                self._adopt(current, leaf)
+            elif (index := bisect_right(starts, leaf.start)) and leaf.start < steps[index - 1].end:
+                self._adopt(steps[index - 1], leaf)
+        for step in fresh:
+            self._emit(step, step.end)
+        for step in self._kept:
+            if step.held:
+                self._emit_children(step)
+        if current.kept == "startup" and not current.end:
+            if time.time_ns() - current.start > STARTUP_LIMIT:
+                self.finish()
+            elif self._identity().run:
+                # Evidence leaves while startup lasts, as soon as the trace id is final.
+                self._emit_children(current)
+
+    def finish(self) -> None:
+        """End the open span, at exit or when startup has lasted too long."""
+        step = self.current
+        if step.number == 0 and step.kept:
+            self._emit(step, time.time_ns())
+        elif step.context is not None:
+            self._emit(step, time.time_ns(), unfinished=True)
+        step.kept = step.context = None
+
+    def _judge(self, step: Step) -> bool:
+        if step.number:
+            duration = step.end - step.start
+            step.kept = self._planned(step.number) or step.kept
+            if step.kept is None and self._is_slow(duration) and self._limits["slow"].allows():
+                step.kept = "slow"
+            if step.number > 1:  # Step 1 is only the optimizer's update.
+                self._durations.append(duration)
+        return step.kept is not None
+
+    def _planned(self, number: int) -> str | None:
+        if number <= FIRST_STEPS:
+            return "first"
+        if number % self._config.step_interval == 0:
+            return "interval"
+        return "detail" if self._config.detail == "full" else None
+
+    def _is_slow(self, duration: int) -> bool:
+        if duration < SLOW_MARGIN or len(self._durations) < 3:
+            return False
+        usual = statistics.median(self._durations)
+        return duration > max(SLOW_FACTOR * usual, usual + SLOW_MARGIN)
+
+    def _pin(self, step: Step, reason: str) -> SpanContext | None:
+        if self._enabled and step.number and step.kept is None:
+            step.kept = self._planned(step.number) or (reason if self._limits[reason].allows() else None)
+        return self._context(step) if step.kept else None
+
+    def _kept_step_at(self, moment: int) -> Step | None:
+        return next((step for step in reversed(self._kept) if step.start <= moment < step.end), None)
+
+    def _adopt(self, step: Step, leaf: Leaf) -> None:
+        step.children += 1
+        if step.children <= MAX_CHILDREN:
+            step.held.append(leaf)
+
+    def _context(self, step: Step) -> SpanContext:
+        with self._lock:
+            if step.context is None:
+                ids = self._identity().step_ids(step.number, self._instance)
+                step.context = self._spans.reserve(self._name(step), ids, None if step.number else self._root)
+            return step.context
+
+    def _name(self, step: Step, unfinished: bool = False) -> str:
+        name = "unfinished step" if unfinished else "step" if step.number else "startup"
+        rank = self._identity().rank
+        return name if rank is None else f"{name} rank {rank}"
+
+    def _emit(self, step: Step, end: int, unfinished: bool = False) -> None:
+        self._emit_children(step)
+        dropped = max(step.children - MAX_CHILDREN, 0)
+        self._metrics.drop("step_children", dropped)
+        attributes = {
+            names.STEP_NUMBER: None if unfinished else step.number,
+            names.STEP_KEPT_BECAUSE: step.kept,
+            names.STEP_DROPPED_CHILDREN: dropped or None,
+        }
+        parent, link = (None, self._root) if step.number else (self._root, None)
+        self._spans.emit(self._name(step, unfinished), parent, step.start, end, attributes, [link], self._context(step))
+        if step.end:
+            self._kept.append(step)
+        self.last_kept = end
+
+    def _emit_children(self, step: Step) -> None:
+        held, step.held = step.held, []
+        for leaf in held:
+            self._spans.emit(leaf.name, self._context(step), leaf.start, leaf.end, leaf.attributes())

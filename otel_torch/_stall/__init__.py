@@ -1,0 +1,1 @@
+"""Finding out that a job is stuck, and why."""

@@ -1,0 +1,189 @@
+"""Rounds in which the ranks compare notes, through the job's store.
+
+One key, `alarm`, holds the latest round. A troubled rank opens the next round by compare-and-set, and
+the one that wins leads it. Every rank that sees the round appends its state. The leader judges, and
+closes the round with the outcome. Round numbers only grow, so what an earlier attempt of the job left
+in the store is simply a round that is over.
+
+All of it runs on a thread of its own, because a call to a frozen store blocks past any timeout.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from otel_torch._guard import Guard
+from otel_torch._signals.hub import Hub
+from otel_torch._stall.observer import Observer
+from otel_torch._stall.state import AllClear, LeaseState, RankState, Verdict
+from otel_torch._stall.verdict import judge
+from otel_torch._torch.store import Store, StoreGone
+from otel_torch._worker import Worker
+
+CHECKS_PER_SECOND = 4096  # Of all ranks together.
+SHORTEST_PERIOD = 0.5
+ANSWER_TIME = 2.5
+RANKS_PER_KEY = 1024  # A store takes values of up to 8 MB.
+MAX_POSTED_LEASES = 64
+MAX_STACKS_OF_WAITERS = 256
+
+
+class Outcome(NamedTuple):
+    """What every rank learns from a round."""
+
+    kind: str | None
+    fatal: bool = False
+    signature: str = ""  # Equal for two verdicts on the same stall.
+    retry: float = 0.0
+
+    @classmethod
+    def of(cls, result: Verdict | AllClear) -> "Outcome":
+        if isinstance(result, AllClear):
+            return cls(None, retry=result.seconds)
+        waiting = result.waiter.waiting if result.waiter else None
+        where = (waiting.group, waiting.issued.seq) if waiting else None
+        return cls(result.kind, result.fatal, repr((result.kind, result.fatal, list(result.culprits[:4]), where)))
+
+
+class Conclusion(NamedTuple):
+    outcome: Outcome
+    verdict: Verdict | None = None  # Only the leader has these two.
+    stack: str | None = None
+
+
+def check_period(world_size: int) -> float:
+    return max(SHORTEST_PERIOD, world_size / CHECKS_PER_SECOND)
+
+
+class Exchange:
+    def __init__(
+        self,
+        hub: Hub,
+        observer: Observer,
+        open_store: Callable[[], Store],
+        conclude: Callable[[Conclusion], object],
+    ) -> None:
+        self._hub = hub
+        self._observer = observer
+        self._open_store = open_store
+        self._conclude = conclude
+        self._rank = hub.identity.rank or 0
+        self._world_size = hub.identity.world_size or 1
+        self._store: Store | None = None
+        self._answered = 0
+        self._awaiting_until = 0.0
+        self._wanted = self._posted = self._stopping = False
+        self.period = check_period(self._world_size)
+        self.last_contact = time.monotonic()
+        self.lost = False
+        self._guard = Guard("the exchange between ranks", "each rank reports a stall alone")
+        self._worker = Worker("store", self.period, self._tick, self._guard)
+
+    @property
+    def usable(self) -> bool:
+        return self._guard.ok and not self.lost
+
+    def raise_alarm(self) -> None:
+        self._wanted = True
+        self._worker.wake()
+
+    def withdraw(self) -> None:
+        self._wanted = False
+
+    def stop(self, deadline: float) -> None:
+        self._stopping = True
+        self._worker.stop(deadline)
+        self._store, self._open_store = None, _no_store  # A FileStore removes its file with its last client.
+
+    def _tick(self) -> None:
+        try:
+            store = self._store = self._store or self._open_store()
+            self._post_lease(store)
+            if self._wanted or self._awaiting_until or self._may_be_awaited():
+                self._check(store)
+        except StoreGone:
+            self.lost = True  # As it is at the end of every job. It matters only if this rank then stalls.
+            self._worker.stop(0)
+
+    def _may_be_awaited(self) -> bool:
+        """Nobody can have been waiting long for a rank that has just finished a collective with everybody."""
+        return time.monotonic() - self._hub.activity.in_step_with_all > min(2.0, self._observer.patience() / 2)
+
+    def _check(self, store: Store) -> None:
+        seen = store.swap("alarm", "", "[0,null,[null]]")
+        self.last_contact = now = time.monotonic()
+        number, _, outcome = json.loads(seen)
+        if outcome is None and number != self._answered:
+            self._answer(store, number)
+            self._awaiting_until = now + 2 * (ANSWER_TIME + self.period)
+        elif self._awaiting_until and outcome is not None and number == self._answered:
+            self._awaiting_until, self._wanted = 0.0, False
+            self._conclude(Conclusion(Outcome(*outcome)))
+        elif now > self._awaiting_until:  # No round is open, or its leader has died.
+            self._awaiting_until = 0.0
+            if self._wanted:
+                opened = json.dumps([number + 1, self._rank, None])
+                if store.swap("alarm", seen, opened) == opened:
+                    self._lead(store, number + 1, opened)
+                else:
+                    self._worker.wake()
+
+    def _answer(self, store: Store, number: int) -> None:
+        self._answered = number
+        state, stack = self._observer.state_and_stack()
+        # In a large job nearly all ranks wait, and their stacks are the same.
+        if state.waiting is None or self._world_size <= MAX_STACKS_OF_WAITERS:
+            store.write(f"stack/{self._rank}", json.dumps([number, stack]))
+        store.append(f"round/{number}/{self._rank // RANKS_PER_KEY}", state.encode() + "\n")
+        store.add(f"round/{number}", 1)
+
+    def _lead(self, store: Store, number: int, opened: str) -> None:
+        self._answer(store, number)
+        deadline = time.monotonic() + ANSWER_TIME + self.period
+        while store.add(f"round/{number}", 0) < self._world_size and time.monotonic() < deadline:
+            self.last_contact = time.monotonic()
+            if self._stopping:
+                return
+            time.sleep(0.05)
+        states: list[RankState] = []
+        for shard in range((self._world_size - 1) // RANKS_PER_KEY + 1):
+            states += map(RankState.decode, (store.read(f"round/{number}/{shard}") or "").splitlines())
+            store.delete(f"round/{number}/{shard}")
+            self.last_contact = time.monotonic()
+        store.delete(f"round/{number}")
+        silent = sorted(set(range(self._world_size)).difference(state.rank for state in states))
+        result = judge(states, self._world_size, self._hub.config.stall_timeout, self._posted_leases(store, silent))
+        verdict = result if isinstance(result, Verdict) else None
+        witness = verdict and (verdict.culprit or (None if verdict.culprits else verdict.waiter))
+        stack_round, stack = json.loads((witness and store.read(f"stack/{witness.rank}")) or "[0,null]")
+        outcome = Outcome.of(result)
+        store.swap("alarm", opened, json.dumps([number, self._rank, outcome]))
+        self._wanted = False
+        self._conclude(Conclusion(outcome, verdict, stack if stack_round == number else None))
+
+    def _post_lease(self, store: Store) -> None:
+        """A compile can hold the GIL for a long time. The rank is then silent, and this speaks for it."""
+        lease = self._observer.lease()
+        long = lease is not None and lease.seconds - lease.remaining > min(5.0, self._observer.patience() / 4)
+        if lease is not None and long and not self._posted:
+            store.write(self._lease_key(self._rank), json.dumps([time.time(), lease._replace(shares=())]))
+        elif self._posted and not long:
+            store.delete(self._lease_key(self._rank))
+        self._posted = long
+
+    def _posted_leases(self, store: Store, silent: list[int]) -> dict[int, LeaseState]:
+        leases = {}
+        for rank in silent[:MAX_POSTED_LEASES]:
+            if text := store.read(self._lease_key(rank)):
+                posted, fields = json.loads(text)
+                lease = LeaseState(*fields)
+                leases[rank] = lease._replace(remaining=lease.remaining - (time.time() - posted))
+        return leases
+
+    def _lease_key(self, rank: int) -> str:
+        return f"lease/{self._hub.identity.attempt}/{rank}"
+
+
+def _no_store() -> Store:
+    raise StoreGone("the job has let go of its store")

@@ -1,0 +1,1 @@
+"""Every access to a private torch name. Version differences end here."""

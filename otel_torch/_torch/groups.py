@@ -1,0 +1,154 @@
+"""Process groups: when they come and go, and what torch knows about them.
+
+Only functions that set groups up are wrapped. Wrapping a collective would poison Dynamo's table of them.
+No reference to a group is kept, so that destroying one frees it as it would without us.
+"""
+
+import inspect
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+from urllib.parse import parse_qs, urlsplit
+
+import torch
+
+from otel_torch._guard import Guard
+from otel_torch._patch import Function, Patches
+from otel_torch._signals.activity import Group
+
+_HOOK_ID = 0x07E17012C4
+
+
+class Listener(Protocol):
+    def rendezvous_began(self, rank: int | None, world_size: int | None, address: tuple[str, int] | None) -> None: ...
+    def joining(self, rank: int, world_size: int, store: Any) -> None: ...
+    def set_up(self, default: bool, start: int) -> None: ...
+    def created(self, group: Group, process_group: Any) -> None: ...
+    def destroyed(self, name: str | None) -> None: ...
+
+
+def available() -> bool:
+    return bool(torch.distributed.is_available())
+
+
+def attach(patches: Patches, guard: Guard, listener: Listener) -> None:
+    c10d = torch.distributed.distributed_c10d
+    signature = inspect.signature(c10d._new_process_group_helper)
+
+    def before(name: str, observer: Function) -> None:
+        def wrap(original: Function) -> Function:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                guard(observer)(*args, **kwargs)
+                return original(*args, **kwargs)
+
+            return wrapper
+
+        patches.wrap(c10d, name, wrap)
+
+    def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> None:
+        parts = urlsplit(url)
+        given = {name: values[0] for name, values in parse_qs(parts.query).items()}
+        from_environment = parts.scheme == "env"
+
+        def number(value: int, name: str) -> int | None:
+            text = given.get(name) or (os.environ.get(name.upper(), "") if from_environment else "")
+            return value if value >= 0 else int(text) if text.isdigit() else None
+
+        address = (parts.hostname, parts.port) if parts.scheme == "tcp" and parts.hostname and parts.port else None
+        address = master_address() if from_environment else address
+        listener.rendezvous_began(number(rank, "rank"), number(world_size, "world_size"), address)
+
+    @guard
+    def is_default(args: Any, kwargs: Any) -> bool:
+        given = signature.bind(*args, **kwargs).arguments
+        default = not given["global_ranks_in_group"]
+        # The fake backend stands in for ranks that do not exist, and MPI says the rank only later.
+        if default and "fake" not in str(given["backend"]) and given["group_rank"] >= 0:
+            listener.joining(given["group_rank"], given["group_size"], given["store"])
+        return default
+
+    def wrap_helper(original: Function) -> Function:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            start = time.time_ns()
+            default = is_default(args, kwargs)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                guard(listener.set_up)(bool(default), start)
+
+        return wrapper
+
+    before("rendezvous", rendezvous)
+    before("_register_process_group", lambda name, group: listener.created(describe(name, group), group))
+    before("_unregister_process_group", listener.destroyed)
+    before("_unregister_all_process_groups", lambda: listener.destroyed(None))
+    patches.wrap(c10d, "_new_process_group_helper", wrap_helper)
+
+
+def adopt_existing(listener: Listener) -> None:
+    """For groups that were made before the plugin was switched on."""
+    if torch.distributed.is_initialized():
+        store = torch.distributed.distributed_c10d._get_default_store()
+        listener.joining(torch.distributed.get_rank(), torch.distributed.get_world_size(), store)
+        for name, process_group in _registered():
+            listener.created(describe(name, process_group), process_group)
+
+
+def describe(name: str, process_group: Any) -> Group:
+    description = process_group.group_desc
+    label = name if description in ("", "undefined") else description
+    default = not torch.distributed.is_initialized()
+    spans_world = default or process_group.size() == torch.distributed.get_world_size()
+    backends = sorted({backend.name().lower() for backend in _backends(process_group)})
+    return Group(str(name), label, ",".join(backends) or process_group.name(), spans_world)
+
+
+def members(name: str) -> list[int]:
+    """The group's global ranks, in the order of its own."""
+    ranks = torch.distributed.distributed_c10d._world.pg_group_ranks.get(_find(name), {})
+    return sorted(ranks, key=ranks.get)
+
+
+def timeout(name: str) -> float | None:
+    process_group = _find(name)
+    options = [getattr(backend, "options", None) for backend in _backends(process_group)] if process_group else []
+    return min((each._timeout.total_seconds() for each in options if hasattr(each, "_timeout")), default=None)  # type: ignore[union-attr]
+
+
+def master_address() -> tuple[str, int] | None:
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
+    return (host, int(port)) if host and port.isdigit() else None
+
+
+def has_hooks(process_group: Any) -> bool:
+    return hasattr(process_group, "register_pre_hook")
+
+
+def operations_so_far(process_group: Any) -> int:
+    return int(process_group._get_sequence_number_for_group())
+
+
+def register_hooks(name: str, process_group: Any, before: Function, after: Function) -> Callable[[], None]:
+    """Returns the undo. The group owns the hooks, so neither may refer to it."""
+    process_group.register_pre_hook(_HOOK_ID, before)
+    process_group.register_post_hook(_HOOK_ID, after)
+
+    def unregister() -> None:
+        if (found := _find(name)) is not None:
+            found.unregister_pre_hook(_HOOK_ID)
+            found.unregister_post_hook(_HOOK_ID)
+
+    return unregister
+
+
+def _registered() -> list[tuple[str, Any]]:
+    return [(name, group) for group, name in torch.distributed.distributed_c10d._world.pg_names.copy().items()]
+
+
+def _find(name: str) -> Any:
+    return next((group for each, group in _registered() if each == name), None)
+
+
+def _backends(process_group: Any) -> Iterator[Any]:
+    return (process_group._get_backend(device) for device in process_group._device_types)

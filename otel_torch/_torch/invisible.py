@@ -1,0 +1,31 @@
+"""Keeps our hooks out of Dynamo's sight, so that graphs and counts are the same with the plugin on and off.
+
+A hook needs both: `hide`, for when it runs after a graph break, and, if Dynamo can inline it, a first
+line that returns when `is_dynamo_compiling()`. `torch.compiler.disable` would raise under fullgraph.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from otel_torch._guard import Guard
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+is_dynamo_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+
+
+def hide(function: F, callees: bool = True) -> F:
+    """Never compile `function`, nor what it calls. This imports no Dynamo, and survives `reset()`."""
+    eval_frame = torch._C._dynamo.eval_frame
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def hide_all(*functions: Callable[..., Any]) -> None:
+    with Guard("hiding from Dynamo", "heartbeat() and lease() may be traced in compiled code"):
+        for function in functions:
+            hide(function)
