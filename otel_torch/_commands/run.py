@@ -47,7 +47,7 @@ def run(command: Sequence[str], folder: Path | None, output: Output) -> int:
     except (InputError, CommandError) as error:
         say(str(error), style="bold red")
         status = CANNOT_START if output.fail_on or isinstance(error, CommandError) else 0
-    except (OSError, KeyboardInterrupt, SystemExit):  # A closed terminal or pipe, which rich turns into an exit.
+    except (OSError, KeyboardInterrupt):  # The terminal or pipe has closed, or the user will not wait.
         if code == 0:
             raise
     if code == -signal.SIGINT:

@@ -59,6 +59,11 @@ _KINDS = {
         "The value of `{subject}` is compiled into the graph. Pass it as a tensor, or use it outside the compiled "
         "function.",
     ),
+    "closure": (
+        "captured-value change",
+        "`{subject}` is a closure, and the values it captures are compiled into the graph. Create it once, and pass "
+        "what varies as a tensor.",
+    ),
     "other": ("failure", 'Run with TORCH_LOGS="recompiles" to see every guard that failed.'),
     "redacted": ("failed guard", "Run once without OTEL_TORCH_REDACT to see which guard failed."),
 }
@@ -80,6 +85,7 @@ _PATTERNS = [
         ("type", r"___check_type_id\((?P<subject>.+?), \d+\)"),
         ("type", r"expected type of '(?P<subject>.+?)' to be"),
         ("type", r"(?P<subject>\S+) is (not )?None"),
+        ("closure", r"(?P<subject>\S+?)\.__closure__\S+ (==|is) "),
         ("value", r"(?P<subject>\S+) (==|is) "),
     )
 ]

@@ -31,7 +31,8 @@ def tables(job: dict[str, Any]) -> Iterator[Table]:
         yield Table("Stalls", (), [_stall(stall) for stall in job["stalls"]])
     if startup := job["startup"]:
         parts = sorted(startup["parts"].items(), key=lambda part: -part[1])
-        title = f"Startup took {duration(startup['seconds'])}{_on_rank(startup)}"
+        what = "Startup" if job["steps"] else "Startup, which no optimizer step ended,"
+        title = f"{what} took {duration(startup['seconds'])}{_on_rank(startup)}"
         yield Table(title, (), [(name, duration(seconds)) for name, seconds in parts])
     if job["compile"]:
         yield Table(f"Compiles{_on_rank(job['compile'])}", (), list(_compile(job["compile"])))
@@ -44,7 +45,7 @@ def tables(job: dict[str, Any]) -> Iterator[Table]:
 
 
 def _on_rank(section: dict[str, Any]) -> str:
-    return "" if section["rank"] is None else f" on the slowest rank, {section['rank']}"
+    return "" if section["rank"] is None else f" on rank {section['rank']}, the slowest"
 
 
 def _stall(stall: dict[str, Any]) -> tuple[str, ...]:

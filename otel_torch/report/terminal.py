@@ -25,8 +25,13 @@ _EVIDENCE_LINES = 7
 _PROGRESS_FROM_BYTES = 8 * 2**20
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with 1, which means that a gate has tripped.
+
+
 def console(file: IO[str]) -> Console:
-    result = Console(file=file, markup=False, emoji=False, highlight=False)
+    result = _Console(file=file, markup=False, emoji=False, highlight=False)
     if not result.is_terminal:
         result.width = 10_000  # In a pipe a sentence stays on one line, for grep.
     return result

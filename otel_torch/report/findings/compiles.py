@@ -44,6 +44,17 @@ _BREAK_ADVICE = [
     )
 ]
 _OTHER_BREAK = "Move this line out of the compiled function, or rewrite it with operations that Dynamo can trace."
+_NOT_COMPILED = {
+    "eager_fallback": (
+        "fell back to eager mode",
+        'Run with TORCH_LOGS="graph_breaks" to see what Dynamo could not trace. A graph break inside a loop or a '
+        "`try` block makes it give up on the whole function.",
+    ),
+    "failed": (
+        "failed to compile",
+        "The error was raised to the caller: see the job's output. Under fullgraph=True any graph break is an error.",
+    ),
+}
 _TORCH_FILE = re.compile(r"-packages/torch/")
 
 
@@ -106,13 +117,12 @@ def _limit(process: Process, site: Site, tally: Tally) -> Finding:
 def _not_compiled(site: Site, outcome: str, tally: Tally) -> Finding:
     attributes = tally.example.attributes
     error = attributes.get(names.ERROR_TYPE)
-    what = "fell back to eager mode" if outcome == "eager_fallback" else "failed to compile"
+    what, advice = _NOT_COMPILED[outcome]
     return Finding(
         "eager_fallback",
         f"`{site.function}` {what}{f' ({error})' if error else ''}, after {duration(tally.seconds)} of trying.",
         tally.seconds,
-        'Run with TORCH_LOGS="graph_breaks" to see what Dynamo could not trace. A graph break inside a loop or a '
-        "`try` block makes it give up on the whole function.",
+        advice,
         function=site.function,
         file=site.file,
         line=site.line,

@@ -30,6 +30,8 @@ MIN_RATIO = {"input": 1.25, "gc": 2.0, "compile": 1.5}
 _COMPUTE_EVIDENCE = ((3, 0.02, 0.25, 1.0), (8, 0.01, MIN_SHARE, 0.8))
 # A step's children are capped, and ranks reach the cap at different operations.
 _OPERATIONS_COMPARED = 80
+# A completion is noted on another thread, which can run just after the caller has moved on.
+_CALLBACK_NANOS = 10**6
 _SHOWS_WAITING = ("completion", "device")
 
 _ADVICE = {
@@ -177,7 +179,7 @@ def _delays_in_step(traces: dict[Process, Trace]) -> dict[Process, float]:
     for operations, issued_by in peers.items():
         if all(s.attributes.get(names.COLLECTIVE_TIMING) in _SHOWS_WAITING for i in issued_by.values() for s in i):
             # The late rank is the one that does not have to wait.
-            lags = _against_others({process: -_waited(issued) for process, issued in issued_by.items()})
+            lags = _against_others({process: -seconds for process, seconds in _waited(issued_by).items()})
             delays |= {process: lag.excess for process, lag in lags.items()}
             continue
         began = {process: step.start for process in issued_by if (step := traces[process].step)}
@@ -188,14 +190,18 @@ def _delays_in_step(traces: dict[Process, Trace]) -> dict[Process, float]:
     return delays
 
 
-def _waited(issued: list[Span]) -> float:
-    """Time in collectives with nothing more issued. A rank that issues DDP's next bucket was still computing."""
-    waited = busy_until = 0
-    for span, following in zip(issued, [*issued[1:], None], strict=True):
-        busy_until = max(busy_until, span.end)
-        if following is None or following.start >= busy_until:
-            waited += busy_until - span.start
-    return waited / 1e9
+def _waited(issued_by: dict[Process, list[Span]]) -> dict[Process, float]:
+    """Time in the collectives that block every rank. One that issues DDP's next bucket meanwhile is still computing."""
+    waited = dict.fromkeys(issued_by, 0.0)
+    busy_until = dict.fromkeys(issued_by, 0)
+    for index in range(min(map(len, issued_by.values()))):
+        for process, issued in issued_by.items():
+            busy_until[process] = max(busy_until[process], issued[index].end)
+        following = ((span, process) for process, issued in issued_by.items() for span in issued[index + 1 : index + 2])
+        if all(span.start >= busy_until[process] - _CALLBACK_NANOS for span, process in following):
+            for process, issued in issued_by.items():
+                waited[process] += (busy_until[process] - issued[index].start) / 1e9
+    return waited
 
 
 def _delays_from_metrics(ranks: Sequence[Process], steps: int) -> dict[Process, float]:

@@ -1,0 +1,56 @@
+"""Calls the `otel-torch` command, in this process where that is enough and as a program where it is not."""
+
+import contextlib
+import io
+import json
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+from otel_torch.cli import main
+
+PROGRAM = [sys.executable, "-m", "otel_torch"]
+
+
+class Result(NamedTuple):
+    returncode: int
+    stdout: str
+    stderr: str
+
+
+def environment(**variables):
+    """Nothing of the developer's own settings may send a test's data elsewhere, or colour its output."""
+    unwanted = ("OTEL_", "NO_COLOR", "FORCE_COLOR", "TTY_", "COLUMNS")
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(unwanted) and not k.lower().endswith("_proxy")}
+    return {**kept, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
+
+
+def call(*arguments, **variables):
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        mock.patch.dict(os.environ, environment(**variables), clear=True),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+    ):
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as refusal:
+            status = refusal.code
+    return Result(status, out.getvalue(), err.getvalue())
+
+
+def execute(*arguments, cwd=None, **variables):
+    command = [*PROGRAM, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=240)
+
+
+def diagnosis(*paths):
+    result = call("report", *paths, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def findings(folder, kind=None):
+    return [finding for finding in diagnosis(folder)["findings"] if kind in (None, finding["kind"])]
