@@ -129,10 +129,10 @@ groups:
           advice: Open a kept step in Jaeger to see what that rank does while the others wait.
 
       - alert: TorchTelemetryDropped
-        # step_children is the cap on what one trace shows. The metrics still count everything.
+        # The *_children reasons are caps on what one trace shows. The metrics still count everything.
         expr: |
           sum by (job, pytorch_job_id, reason) (
-            pytorch_telemetry_dropped_total{reason!="step_children"}
+            pytorch_telemetry_dropped_total{reason!~".*_children"}
             - (pytorch_telemetry_dropped_total offset 10m or pytorch_telemetry_dropped_total * 0)
           ) > 0
         labels:

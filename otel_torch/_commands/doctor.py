@@ -173,8 +173,6 @@ def _endpoint(signal: str, otlp: _config.Otlp, environ: Mapping[str, str]) -> Ch
         now = time.time_ns()
         span = resource.scope_spans.add().spans.add(name="doctor", start_time_unix_nano=now, end_time_unix_nano=now)
         span.trace_id, span.span_id = os.urandom(16), os.urandom(8)
-    else:
-        request.resource_metrics.add()
     try:
         rejected, reason = Endpoint(signal, otlp, environ).export(request)
     except Refused as refusal:

@@ -73,7 +73,7 @@ def _gaps(job: Job) -> Iterator[str]:
     dropped: Counter[str] = Counter()
     for process in job.processes:
         dropped.update({why: int(n) for why, n in process.by(names.DROPPED, names.DROP_REASON).items() if n >= 1})
-    del dropped["step_children"]  # A cap on what one trace shows. The metrics still count everything.
+    del dropped["step_children"], dropped["compile_children"]  # Caps on what one trace shows, and no loss of counts.
     if dropped:
         reasons = ", ".join(f"{why}: {count:,}" for why, count in dropped.most_common(5))
         yield f"the plugin dropped {counted(dropped.total(), 'item')} of telemetry ({reasons}), so counts may be low"

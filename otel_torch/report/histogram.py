@@ -45,6 +45,14 @@ class Histogram:
         """The exact maximum. Delta histograms have none, and give an estimate from their top bucket."""
         return self.quantile(1.0) if self.high is None else self.high
 
+    def above(self, seconds: float) -> tuple[int, float]:
+        """How many values lie in buckets wholly above `seconds`, and the least that they can add up to."""
+        first = bisect.bisect_left(self.bounds, seconds) + 1
+        slow = list(zip(self.counts[first:], self.bounds[first - 1 :], strict=False))
+        rest = sum(count * bound for count, bound in zip(self.counts[:first], self.bounds, strict=False))
+        count = sum(count for count, _ in slow)
+        return count, max(sum(count * bound for count, bound in slow), self.total - rest) if count else 0.0
+
     def quantile(self, q: float) -> float:
         """An estimate, which always lies in the bucket that holds the true value."""
         if self.count == 1 or not any(self.counts):

@@ -63,7 +63,7 @@ class Process:
         self.recoveries: list[Span] = []
         self.waits = Largest[Span](200, lambda span: span.seconds)
         self.setup = Largest[Span](200, lambda span: span.seconds)
-        self.first_pauses = Largest[Span](16, lambda span: -span.start)
+        self.first_pauses = Largest[Span](100, lambda span: -span.start)
         self.traces: list[Trace] = []
         self.landmarks: list[Span] = []
         self._seen: set[int] = set()
@@ -95,7 +95,8 @@ class Process:
             if number > WARMUP_STEPS:
                 self.warm_since = min(self.warm_since, span.start)
         elif kind in ("dataloader", "gc"):
-            self.first_pauses.add(span)
+            if self.startup is None or span.start < self.startup.end:
+                self.first_pauses.add(span)
         elif kind == "compile":
             self.compiles.add_compile(span)
         elif kind == "graph_break":
@@ -168,6 +169,6 @@ class Process:
 
     def seconds_after_startup(self, metric: names.Metric, span_name: str) -> float:
         """Time in data loading or garbage collection. Starting the loader's workers is not part of a step."""
-        began = self.startup.end if self.startup else 0
+        began = self.startup.end if self.startup and self.steps else 0
         early = sum(span.seconds for span in self.first_pauses if span.name == span_name and span.start < began)
         return max(0.0, self.histogram(metric).total - early)

@@ -9,6 +9,8 @@ import sys
 from typing import NamedTuple
 from unittest import mock
 
+import harness
+
 from otel_torch.cli import main
 
 PROGRAM = [sys.executable, "-m", "otel_torch"]
@@ -21,10 +23,9 @@ class Result(NamedTuple):
 
 
 def environment(**variables):
-    """Nothing of the developer's own settings may send a test's data elsewhere, or colour its output."""
-    unwanted = ("OTEL_", "NO_COLOR", "FORCE_COLOR", "TTY_", "COLUMNS")
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(unwanted) and not k.lower().endswith("_proxy")}
-    return {**kept, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
+    """Also without the developer's settings for colour and width."""
+    unset = dict.fromkeys(("NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE", "COLUMNS"))
+    return harness.environment(**{**unset, **variables})
 
 
 def call(*arguments, **variables):

@@ -182,6 +182,27 @@ def test_a_slow_start_of_the_loader_or_a_cold_cache_makes_no_straggler(tmp_path)
     assert findings(tmp_path) == []
 
 
+@pytest.mark.parametrize("exported_steps", [0, 20])
+def test_a_killed_rank_with_older_totals_does_not_make_the_other_a_straggler(tmp_path, exported_steps):
+    for rank, steps in enumerate([40, exported_steps]):
+        with Writer(tmp_path, rank, 2) as writer:
+            writer.step(0, 0, 2)
+            for _ in range(steps):
+                writer.observe(names.STEP_DURATION, 0.4)
+                writer.observe(names.DATALOADER_DURATION, 0.1)
+                writer.observe(names.GC_DURATION, 0.1)
+    assert findings(tmp_path) == []
+
+
+def test_inference_has_input_stragglers_too(tmp_path):
+    for rank in range(2):
+        with Writer(tmp_path, rank, 2) as writer:
+            writer.step(0, 0, 10)
+            for _ in range(40):
+                writer.observe(names.DATALOADER_DURATION, 0.01 + 0.1 * rank)
+    assert [f["summary"] for f in findings(tmp_path)] == ["Rank 1 waits 4.4 s for input; the others 400 ms."]
+
+
 def test_a_sample_of_the_steps_keeps_the_same_ones_on_every_rank(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "SAMPLED_SPANS", 2000)
     data_parallel(tmp_path, 20, 200, lambda rank, step: {"compute": 0.1} if rank == 17 else {}, "enqueue")
@@ -217,6 +238,14 @@ def test_waits_that_nest_or_repeat_a_compile_count_once_or_not_at_all(tmp_path, 
             else:
                 writer.observe(names.WAIT_DURATION, seconds, {names.WAIT_NAME: f"pytorch.wait_counter.{counter}"})
     assert [found["seconds"] for found in findings(tmp_path)] == expected
+
+
+def test_slow_waits_that_have_no_span_are_counted_from_the_histogram(tmp_path):
+    with Writer(tmp_path) as writer:
+        writer.wait("storage", 0, 4.0)
+        for seconds in [3.0] * 30 + [0.001] * 100:
+            writer.observe(names.WAIT_DURATION, seconds, {names.WAIT_NAME: "pytorch.wait_counter.storage"})
+    assert findings(tmp_path)[0]["summary"] == "31 slow waits in `storage` took at least 94 s, the longest 4 s."
 
 
 def test_a_wait_that_was_open_when_the_job_died_is_found(tmp_path):

@@ -63,14 +63,19 @@ def find(job: Job, stalls: Sequence[Finding]) -> Iterator[Finding]:
     busy = median_low(process.histogram(names.STEP_DURATION).total for process in ranks) or job.seconds
     floor = max(MIN_SECONDS, MIN_SHARE * busy)
     explained = dict.fromkeys(ranks, 0.0)
+    compiling = _against_others({process: _compiling(process) for process in ranks})
     for cause, ratio in MIN_RATIO.items():
-        lags = _against_others({process: _seconds_in(cause, process) for process in ranks})
+        lags = compiling if cause == "compile" else _against_others(_paused(cause, ranks, steps))
         for process, lag in lags.items():
             explained[process] += max(0.0, lag.excess)
         late = {
             process: lag
             for process, lag in lags.items()
-            if lag.excess >= floor and lag.own >= ratio * lag.others and not _is_a_stall(process, cause, lag, stalls)
+            if lag.excess >= floor
+            and lag.own >= ratio * lag.others
+            and not _is_a_stall(process, cause, lag, stalls)
+            # Compiling makes garbage, and the time to collect it is part of the compile.
+            and not (cause == "gc" and compiling[process].excess >= lag.excess)
         }
         if late:
             worst = max(late, key=lambda process: late[process].excess)
@@ -79,7 +84,7 @@ def find(job: Job, stalls: Sequence[Finding]) -> Iterator[Finding]:
 
     delays = _delays_in_kept_steps(ranks)
     if delays is None:
-        delays = _delays_from_metrics(ranks, steps)
+        delays = _delays_from_metrics(ranks)
     unexplained = {
         process: seconds
         for process, delay in delays.items()
@@ -91,11 +96,21 @@ def find(job: Job, stalls: Sequence[Finding]) -> Iterator[Finding]:
         yield _finding("compute", worst, list(unexplained), summary, unexplained[worst])
 
 
-def _seconds_in(cause: str, process: Process) -> float:
-    if cause == "input":
-        return process.seconds_after_startup(names.DATALOADER_DURATION, "dataloader")
-    if cause == "gc":
-        return process.seconds_after_startup(names.GC_DURATION, "gc")
+def _paused(cause: str, ranks: Sequence[Process], steps: int) -> dict[Process, float]:
+    """Each rank's time in the loader or the collector, scaled to the same amount of work.
+
+    A rank that was killed has older totals than one that exited, or none.
+    """
+    metric, span = (names.DATALOADER_DURATION, "dataloader") if cause == "input" else (names.GC_DURATION, "gc")
+    work = {process: process.histogram(names.STEP_DURATION).count - 1 for process in ranks}
+    if max(work.values()) < 1:  # Inference, or a job that never got going.
+        work = {process: process.histogram(names.DATALOADER_DURATION).count for process in ranks}
+        steps = max(work.values())
+    enough = max(1, max(work.values()) // 4)
+    return {p: p.seconds_after_startup(metric, span) * steps / done for p, done in work.items() if done >= enough}
+
+
+def _compiling(process: Process) -> float:
     # First compiles during startup take a different time on every rank, and are no sign of a straggler.
     log = process.compiles
     began = process.startup.end if process.startup and process.steps else math.inf
@@ -204,7 +219,7 @@ def _waited(issued_by: dict[Process, list[Span]]) -> dict[Process, float]:
     return waited
 
 
-def _delays_from_metrics(ranks: Sequence[Process], steps: int) -> dict[Process, float]:
+def _delays_from_metrics(ranks: Sequence[Process]) -> dict[Process, float]:
     peers: dict[int, dict[Process, float]] = {}
     for process in ranks:
         timed = [
@@ -212,7 +227,7 @@ def _delays_from_metrics(ranks: Sequence[Process], steps: int) -> dict[Process, 
             for attributes, histogram in process.series(names.COLLECTIVE_DURATION)
             if attributes.get(names.COLLECTIVE_TIMING) in _SHOWS_WAITING
         ]
-        count = sum(histogram.count for histogram in timed)
+        count, steps = sum(histogram.count for histogram in timed), process.histogram(names.STEP_DURATION).count - 1
         if steps >= _COMPUTE_EVIDENCE[-1][0] and count >= steps:
             # The longest of each is left out: it is usually the first, which waits for the slowest startup.
             waited = sum(histogram.total - histogram.longest for histogram in timed)

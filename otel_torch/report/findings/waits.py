@@ -8,6 +8,7 @@ from statistics import median_low
 
 from otel_torch import _names as names
 from otel_torch.report.findings.finding import Finding, once_per_job
+from otel_torch.report.histogram import Histogram
 from otel_torch.report.otlp import Span
 from otel_torch.report.process import Process
 from otel_torch.report.recording import Job
@@ -54,7 +55,7 @@ def short_name(counter: str) -> str:
     return counter.removeprefix("pytorch.").removeprefix("wait_counter.")
 
 
-def outermost_waits(process: Process) -> list[Span]:
+def _outermost_waits(process: Process) -> list[Span]:
     """Leaves out each wait that lies inside another, as the store's do inside init_process_group."""
     waits = [span for span in process.waits if not NOT_A_WAIT.search(span.attributes[names.WAIT_NAME])]
     groups = [span for span in process.setup if _RENDEZVOUS.search(span.name)]
@@ -68,17 +69,25 @@ def outermost_waits(process: Process) -> list[Span]:
 
 def _slow_waits(process: Process) -> Iterator[tuple[Hashable, Finding]]:
     slow: dict[str, list[float]] = {}
-    for span in outermost_waits(process):
+    for span in _outermost_waits(process):
         slow.setdefault(span.attributes.get(names.WAIT_NAME, span.name), []).append(span.seconds)
     if not any(process.waits):
         slow |= _from_histograms(process, explained=max(map(max, slow.values()), default=0.0))
+    histograms = process.by(names.WAIT_DURATION, names.WAIT_NAME)
     for counter, times in slow.items():
         if _RENDEZVOUS.search(counter):
             times = [seconds for seconds in times if seconds >= SLOW_RENDEZVOUS_SECONDS]
-        if times:
-            what = f"{counted(len(times), 'slow wait')} in `{short_name(counter)}` took {duration(sum(times))}"
-            longest = f", the longest {duration(max(times))}" if len(times) > 1 else ""
-            yield counter, Finding("slow_wait", f"{what}{longest}.", sum(times), _advice(counter), count=len(times))
+        if not times:
+            continue
+        count, seconds, about = len(times), sum(times), ""
+        # Spans are rate-limited, and the histogram is not. But it cannot tell which waits lay inside others.
+        in_all, at_least = histograms.get(counter, Histogram()).above(SLOW_SECONDS)
+        as_spans = sum(span.attributes[names.WAIT_NAME] == counter for span in process.waits)
+        if in_all > max(count, as_spans) and not _RENDEZVOUS.search(counter):
+            count, seconds, about = in_all, max(seconds, at_least), "at least "
+        what = f"{counted(count, 'slow wait')} in `{short_name(counter)}` took {about}{duration(seconds)}"
+        longest = f", the longest {duration(max(times))}" if count > 1 else ""
+        yield counter, Finding("slow_wait", f"{what}{longest}.", seconds, _advice(counter), count=count)
     still_open = {
         counter: age
         for counter, age in process.by(names.WAIT_AGE, names.WAIT_NAME).items()
