@@ -70,6 +70,11 @@ def _gaps(job: Job) -> Iterator[str]:
             f"no telemetry from {wording.ranks(missing)} of {job.world_size:,}: it was written on another host, or "
             "the process died early. The findings cover the other ranks"
         )
+    # A span is written when it ends, and its children before that.
+    if unfinished := [p for p in job.processes if p.startup is None and any(p.setup) and not p.steps]:
+        numbers = [process.rank for process in unfinished if process.rank is not None]
+        who = wording.ranks(numbers) if numbers else "the process"
+        yield f"the startup of {who} never ended: it was killed before its first step, or is still running"
     dropped: Counter[str] = Counter()
     for process in job.processes:
         dropped.update({why: int(n) for why, n in process.by(names.DROPPED, names.DROP_REASON).items() if n >= 1})

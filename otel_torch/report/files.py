@@ -27,6 +27,8 @@ _OTLP_START = re.compile(rb'\s*\[?\s*\{\s*"resource_?(spans|metrics)"', re.IGNOR
 _SEGMENT = re.compile(r"(.*?)(?:\.(\d+))?\.jsonl(?:\.gz)?", re.DOTALL)
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_NOT_SPACE = re.compile(r"\S")
+_DECODER = json.JSONDecoder()
 _DAMAGE = (OSError, EOFError, zlib.error)
 
 HOW_TO_RECORD = "Record a run with `otel-torch run -- COMMAND`, or with OTEL_TORCH_ENABLED=1 and OTEL_TORCH_DIR set."
@@ -83,7 +85,11 @@ def read_requests(
     files: Sequence[Path], warn: Callable[[str], None], advance: Callable[[int], None]
 ) -> Iterator[Request]:
     """Every readable request. `warn` hears what was left out, and `advance` how many more bytes were read."""
+    segments = {_reading_order(path) for path in files}
     for path in files:
+        stem, segment = _reading_order(path)
+        if segment > 1 and (stem, 0) in segments and (stem, segment - 1) not in segments:
+            warn(f"{path}: the segments just before it are gone. Raise OTEL_TORCH_FILE_LIMIT to keep a whole run.")
         problems = _BadLines(path)
         try:
             yield from _read_file(path, problems, advance)
@@ -131,37 +137,42 @@ def _read_file(path: Path, problems: _BadLines, advance: Callable[[int], None]) 
                 continue
             # Files joined with `cat` have a byte order mark in the middle too.
             text = line.removeprefix(codecs.BOM_UTF8).strip()
-            if not text:
-                continue
-            body = _parse(text, finished=line.endswith(b"\n"))
-            if isinstance(body, str):
-                problems.skip(number, body)
-                if problems.in_a_row >= _MAX_BAD_LINES_IN_A_ROW:
-                    problems.stop(f"nothing readable for {problems.in_a_row:,} lines, so the rest was not read")
-                    return
-                continue
-            problems.in_a_row = 0
-            yield Request(body, path, number)
+            if text in (b"{", b"[") and line.endswith(b"\n"):
+                problems.stop(f"line {number} starts indented JSON; convert it to one request a line with `jq -c`")
+                return
+            for body in _parse(text, finished=line.endswith(b"\n")):
+                if isinstance(body, str):
+                    problems.skip(number, body)
+                else:
+                    problems.in_a_row = 0
+                    yield Request(body, path, number)
+            if problems.in_a_row >= _MAX_BAD_LINES_IN_A_ROW:
+                problems.stop(f"nothing readable for {problems.in_a_row:,} lines, so the rest was not read")
+                return
             if raw.seekable():
                 advance(raw.tell() - position)
                 position = raw.tell()
 
 
-def _parse(text: bytes, finished: bool) -> dict[str, Any] | str:
-    """The request on a line, or what is wrong with the line."""
-    if _nested_too_deep(text):
-        return f"is nested deeper than the limit of {MAX_NESTING} levels"
-    try:
-        body = json.loads(text.decode("utf-8", "replace"))
-    except (ValueError, RecursionError):
-        if text in (b"{", b"["):
-            return "starts indented JSON, where one request a line is needed (convert it with `jq -c`)"
-        if not finished and text.startswith(b"{"):
-            return "is cut off (the process was killed, or is still writing)"
-        return "is not valid JSON"
-    if not isinstance(body, dict) or (body and not any(key in body for key in _SIGNAL_KEYS)):
-        return "is not an OTLP request (it has no resourceSpans or resourceMetrics)"
-    return body
+def _parse(line: bytes, finished: bool) -> Iterator[dict[str, Any] | str]:
+    """The requests on a line, and then what is wrong with the rest. Joining files can put several on one line."""
+    if _nested_too_deep(line):
+        yield f"is nested deeper than the limit of {MAX_NESTING} levels"
+        return
+    text, position = line.decode("utf-8", "replace"), 0
+    while start := _NOT_SPACE.search(text, position):
+        try:
+            body, position = _DECODER.raw_decode(text, start.start())
+        except (ValueError, RecursionError):
+            cut_off = not finished and start[0] == "{"
+            yield "is cut off (the process was killed, or is still writing)" if cut_off else "is not valid JSON"
+            return
+        if not isinstance(body, dict) or (body and not any(key in body for key in _SIGNAL_KEYS)):
+            yield "is not an OTLP request (it has no resourceSpans or resourceMetrics)"
+            return
+        if not body:  # What an exporter writes for an empty batch.
+            return
+        yield body
 
 
 def _nested_too_deep(text: bytes) -> bool:

@@ -18,7 +18,7 @@ from otel_torch.report.recording import Job, Recording
 from otel_torch.report.wording import duration, plain
 
 # Spans that overlap are drawn in different rows of a lane. Phases nest, and go below all of these.
-_ROWS = {"startup": 0, "step": 0, "stall": 2, "recovered": 2, "collective": 2, "phase": 3, "graph_break": 2}
+_ROWS = {"startup": 0, "step": 0, "stall": 2, "recovered": 2, "collective": 2, "graph_break": 2, "gc": 2, "phase": 3}
 _MAX_PHASE_DEPTH = 3
 
 

@@ -14,7 +14,7 @@ from otel_torch.report.otlp import Attributes, Point, Span
 from otel_torch.report.sample import Largest, Trace
 
 WARMUP_STEPS = 10
-SETUP_SPANS = ("import torch", "init_process_group", "new_group")
+SETUP_SPANS = ("import torch", "import torch._dynamo", "init_process_group", "new_group")
 _IDENTITY = (names.JOB_ID, names.JOB_ATTEMPT, names.RANK, names.LOCAL_RANK, names.WORLD_SIZE, names.PROCESS_ROLE)
 _ADDITIVE = frozenset(metric.name for metric in names.METRICS if metric.kind in ("histogram", "counter"))
 _HISTOGRAMS = frozenset(metric.name for metric in names.METRICS if metric.kind == "histogram")

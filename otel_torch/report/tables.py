@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -87,4 +88,6 @@ def _figures(row: dict[str, Any]) -> tuple[str, ...]:
 
 
 def place(file: str | None, line: int | None) -> str:
-    return "" if file is None else file if line is None else f"{file}:{line}"
+    """Relative to the current folder, where the file is below it."""
+    file = (file or "").removeprefix(os.getcwd() + os.sep)
+    return f"{file}:{line}" if file and line is not None else file

@@ -98,6 +98,17 @@ def test_without_break_spans_the_counters_still_give_the_finding(tmp_path):
     assert (found["kind"], found["count"], found["seconds"]) == ("graph_break", 2, 0.5)
 
 
+def test_a_troubled_job_without_traces_does_not_pass_as_healthy(tmp_path):
+    with Writer(tmp_path) as writer:
+        for outcome in ["compiled"] * 8 + ["recompile_limit"]:
+            writer.observe(names.COMPILE_DURATION, 2.0, {names.COMPILE_OUTCOME: outcome})
+        writer.point(names.RECOMPILES, 7, {names.CODE_FUNCTION: "attend"})
+        writer.point(names.STALLS, 1, {names.STALL_KIND: "no_progress"})
+        writer.point(names.PROGRESS_AGE, 130.0)
+    found = [(f["kind"], f["seconds"], f["count"]) for f in findings(tmp_path)]
+    assert found == [("stall", 130, 1), ("recompile_limit", 14, 1), ("recompile", 14, 7)]
+
+
 def test_fallbacks_cache_and_startup_are_summed_up(tmp_path):
     with Writer(tmp_path) as writer:
         startup = writer.step(0, 0, 20)

@@ -30,6 +30,8 @@ SAVED_AS = {
     "gzip": (".jsonl.gz", gzip.compress),
     "gzip under the plain name": (".jsonl", gzip.compress),
     "crlf": (".jsonl", lambda data: data.replace(b"\n", b"\r\n")),
+    "cr": (".jsonl", lambda data: data.replace(b"\n", b"\r")),
+    "joined": (".jsonl", lambda data: data.replace(b"\n", b"")),
     "bom": (".jsonl", lambda data: codecs.BOM_UTF8 + data),
     "utf-16": (".jsonl", lambda data: data.decode().encode("utf-16")),
     "blank lines": (".jsonl", lambda data: b"\n" + data.replace(b"\n", b"\n \n\n")),
@@ -88,6 +90,26 @@ def test_a_missing_rank_is_named_and_the_run_is_not_called_healthy(tmp_path):
     assert report["warnings"][0].startswith("No telemetry from rank 2 of 4")
     assert (report["healthy"], report["jobs"][0]["missing_ranks"]) == (False, [2])
     assert "Healthy" not in report["verdict"]
+
+
+def test_a_rank_killed_during_startup_is_named(tmp_path):
+    for rank in range(2):
+        with Writer(tmp_path, rank, 2) as writer:
+            writer.span("import torch", 0, 1, parent=writer.reserve(0) if rank else writer.step(0, 0, 2))
+    assert diagnosis(tmp_path)["warnings"][0].startswith("The startup of rank 1 never ended")
+
+
+def test_rotated_segments_are_one_process_and_a_gap_in_them_is_named(tmp_path):
+    (writer,) = data_parallel(tmp_path, 1, 1200)
+    expected = diagnosis(tmp_path)
+    lines = writer.traces.read_text().splitlines(keepends=True)
+    writer.traces.write_text(lines[0])
+    for number, line in enumerate(lines[1:], 1):
+        writer.traces.with_suffix(f".{number}.jsonl").write_text(line)
+    assert diagnosis(tmp_path) == expected
+    writer.traces.with_suffix(".9.jsonl").unlink()
+    (warning,) = diagnosis(tmp_path)["warnings"]
+    assert "traces.10.jsonl: the segments just before it are gone" in warning
 
 
 def test_dropped_telemetry_is_a_warning(tmp_path):

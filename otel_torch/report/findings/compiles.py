@@ -9,7 +9,8 @@ from collections.abc import Hashable, Iterator
 from otel_torch import _names as names
 from otel_torch.report import guards
 from otel_torch.report.compile_log import Site, Tally, frame_of
-from otel_torch.report.findings.finding import Finding, once_per_job
+from otel_torch.report.findings.finding import NO_SPANS, Finding, once_per_job
+from otel_torch.report.histogram import Histogram
 from otel_torch.report.process import WARMUP_STEPS, Process
 from otel_torch.report.recording import Job
 from otel_torch.report.wording import counted, duration, first_line
@@ -59,7 +60,7 @@ _TORCH_FILE = re.compile(r"-packages/torch/")
 
 
 def find(job: Job) -> Iterator[Finding]:
-    for family in (_recompiles, _gave_up, _graph_breaks):
+    for family in (_recompiles, _recompiles_from_metrics, _gave_up, _graph_breaks):
         yield from once_per_job(job, family)
 
 
@@ -85,6 +86,22 @@ def _recompiles(process: Process) -> _Keyed:
                 evidence=guards.parse(group.example.attributes[names.COMPILE_RECOMPILE_REASON])[2],
             ),
         )
+
+
+def _recompiles_from_metrics(process: Process) -> _Keyed:
+    """A job whose traces were sampled away, or not exported, must not pass as healthy."""
+    if process.compiles.count:
+        return
+    by_outcome = process.by(names.COMPILE_DURATION, names.COMPILE_OUTCOME)
+    each, total = by_outcome.get("compiled", Histogram()).mean, 0.0
+    for function, count in process.by(names.RECOMPILES, names.CODE_FUNCTION).items():
+        if count >= 1:
+            total += each * count
+            summary = f"`{function}` had {counted(int(count), 'recompile')}, about {duration(each * count)}."
+            yield function, Finding("recompile", summary, each * count, NO_SPANS, function=function, count=int(count))
+    if hits := by_outcome.get("recompile_limit", Histogram()).count:
+        summary = f"The recompile limit was hit {counted(hits, 'time')}."
+        yield None, Finding("recompile_limit", summary, total, NO_SPANS, count=hits)
 
 
 def _gave_up(process: Process) -> _Keyed:
@@ -167,5 +184,4 @@ def _graph_breaks_from_metrics(process: Process) -> _Keyed:
         if count >= 1:
             seconds = lost.get(function, 0.0)
             summary = f"{counted(int(count), 'graph break')} in `{function}` cost {duration(seconds)} in restarts."
-            advice = "Record with OTEL_TORCH_DETAIL=normal to see the line and the reason."
-            yield function, Finding("graph_break", summary, seconds, advice, function=function, count=int(count))
+            yield function, Finding("graph_break", summary, seconds, NO_SPANS, function=function, count=int(count))

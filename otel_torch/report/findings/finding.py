@@ -13,6 +13,8 @@ from otel_torch.report.recording import Job
 # Where two findings cost the same, as when one compile is both a stall and a recompile, the earlier kind goes first.
 KINDS = ("stall", "recompile_limit", "straggler", "recompile", "slow_wait", "graph_break", "eager_fallback")
 
+NO_SPANS = "Only the metrics show this. For the line and the reason, keep the traces too, at normal detail."
+
 K = TypeVar("K", bound=Hashable)
 
 

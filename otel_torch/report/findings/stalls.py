@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from otel_torch import _names as names
 from otel_torch.report import wording
-from otel_torch.report.findings.finding import Finding
+from otel_torch.report.findings.finding import NO_SPANS, Finding
 from otel_torch.report.otlp import Span
 from otel_torch.report.recording import Job
 
@@ -90,6 +91,8 @@ def find(job: Job) -> Iterator[Finding]:
             repeats.setdefault((stall.kind, stall.culprits, get(names.CODE_FILE), get(names.CODE_LINE)), []).append(
                 stall
             )
+    if not any(process.stalls for process in job.processes):
+        yield from _from_metrics(job)
     for group in repeats.values():
         longest = max(group, key=lambda stall: stall.seconds)
         get = longest.span.attributes.get
@@ -113,6 +116,18 @@ def find(job: Job) -> Iterator[Finding]:
             count=len(group),
             evidence="\n".join(filter(None, evidence)) or None,
         )
+
+
+def _from_metrics(job: Job) -> Iterator[Finding]:
+    verdicts: Counter[str] = Counter()
+    for process in job.processes:
+        verdicts.update({kind: int(n) for kind, n in process.by(names.STALLS, names.STALL_KIND).items() if n >= 1})
+    del verdicts["compiling"]
+    idle = max((age for process in job.processes for _, age in process.series(names.PROGRESS_AGE)), default=0.0)
+    longest_step = max(process.histogram(names.STEP_DURATION).longest for process in job.processes)
+    for kind, count in verdicts.items():
+        summary = f"The watchdog reported {wording.counted(count, 'stall')} ({kind})."
+        yield Finding("stall", summary, max(idle, longest_step), NO_SPANS, cause=kind, count=count)
 
 
 def _covered(group: list[Stall]) -> float:
