@@ -47,6 +47,7 @@ def environment(**settings):
     foreign = ("OTEL_", "TORCH_", "TORCHELASTIC_", "SLURM_", "KUBERNETES_", "RAY_", "MASTER_", "TRACEPARENT")
     env = {k: v for k, v in os.environ.items() if not k.startswith(foreign) and k not in ("RANK", "WORLD_SIZE")}
     env.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", PYTHONHASHSEED="0", NO_PROXY="127.0.0.1")
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # Without its bytecode, torch takes four times as long to import.
     env.update(settings)
     return {name: str(value) for name, value in env.items() if value is not None}
 

@@ -100,7 +100,7 @@ class Telemetry:
         series = {}
         for point in self.history(name, *values, rank=rank):
             labels = [pair for pair in point.attributes.items() if pair[0] not in point.resource]
-            series[point["service.instance.id"], *labels] = point
+            series[point["service.instance.id"], tuple(labels)] = point
         return list(series.values())
 
     def total(self, name, *values, rank=None):

@@ -39,7 +39,6 @@ class Pipeline:
         self._hub = hub
         self._snapshot = snapshot
         self._resource = ResourceSource(hub, torch_version)
-        self._first_identity = hub.identity
         self._patches = Patches()
         self._outages: dict[str, Outage] = {}
         self._span_senders: list[Sender[ReadableSpan]] = []
@@ -100,7 +99,7 @@ class Pipeline:
         return self._hub.identity.attributes()
 
     def _late_identity(self) -> Attributes:
-        return self._identity() if self._first_identity.role != "rank" == self._hub.identity.role else {}
+        return self._identity() if self._hub.identity.role == "rank" and not self._hub.launched_as_rank else {}
 
     def _flusher(self, provider: Any, outage: Outage) -> Sender[None]:
         def flush(requests: list[None]) -> None:

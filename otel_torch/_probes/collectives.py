@@ -33,7 +33,7 @@ class _Hooks:
         self._put = events.put
         self._activity = activity
         self._guard = guard
-        self._names: dict[int, str | None] = {}
+        self._names: dict[object, str | None] = {}
 
     def before(self, args: Any) -> None:
         if not self._guard.ok:
@@ -41,9 +41,9 @@ class _Hooks:
         try:
             kind = args.name
             try:
-                op = self._names[kind._value_]
+                op = self._names[kind]
             except KeyError:
-                op = self._names[kind._value_] = operation_name(kind.name)
+                op = self._names[kind] = operation_name(kind.name)
             if op is None:
                 return
             size, dtype, shape = 0, None, ()

@@ -11,7 +11,7 @@ from otel_torch._signals.hub import Probe
 from otel_torch._signals.metrics import Mailbox
 from otel_torch._signals.timeline import VISIBLE, Leaf
 from otel_torch._torch import training
-from otel_torch._torch.invisible import hide, is_dynamo_compiling
+from otel_torch._torch.invisible import hide
 
 
 class DataLoaderProbe(Probe):
@@ -31,9 +31,9 @@ class DataLoaderProbe(Probe):
             put((start, time.time_ns()))
 
         def wrap(original: Function) -> Function:
-            def __next__(*args: Any, **kwargs: Any) -> Any:
+            def _next_data(*args: Any, **kwargs: Any) -> Any:
                 # A dataset may read from a loader of its own. Only the outer wait counts.
-                if is_dynamo_compiling() or not guard.ok or (thread := threading.get_ident()) in loading:
+                if not guard.ok or (thread := threading.get_ident()) in loading:
                     return original(*args, **kwargs)
                 if self._first:
                     wake()
@@ -45,9 +45,9 @@ class DataLoaderProbe(Probe):
                 finally:
                     loading.pop(thread, None)
 
-            return __next__
+            return _next_data
 
-        training.wrap_next_batch(self.patches, wrap)
+        training.wrap_next_batch(self.patches, guard, wrap)
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
         waits = list(self._waits.take())

@@ -10,7 +10,6 @@ from otel_torch import _imports
 from otel_torch._signals.hub import Probe
 from otel_torch._signals.timeline import Leaf
 from otel_torch._torch import training
-from otel_torch._torch.invisible import is_dynamo_compiling
 
 MAX_OPTIMIZERS = 4096
 
@@ -50,38 +49,40 @@ class StepProbe(Probe):
     cost = "there are no step traces"
 
     def attach(self) -> None:
-        hub, guard, timeline, activity = self.hub, self.guard, self.hub.timeline, self.hub.activity
-        counter = StepCounter()
-        # A subclass that calls super().step(), or an optimizer that wraps another, fires the hooks as
-        # before, before, after, after. Unlike a depth, this flag survives an update that raises.
-        armed = [False]
-
-        def before(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            if is_dynamo_compiling() or not guard.ok:
-                return
-            armed[0] = True
-            if timeline.current.number == 0:
-                with guard:
-                    timeline.advance(time.time_ns())
-                    hub.wake()
-
-        def after(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-            if is_dynamo_compiling() or not armed[0]:
-                return
-            armed[0] = False
-            try:
-                activity.progress = activity.last_step = time.monotonic()
-                activity.trained = True
-                activity.training_thread = threading.get_ident()
-                for end in counter.ends(optimizer, time.time_ns()):
-                    timeline.advance(end)
-            except Exception as error:
-                guard.fail(error)
-
-        training.hook_optimizers(self.patches, before, after)
+        self._counter = StepCounter()
+        self._armed = True
+        training.hook_optimizers(self.patches, self._before, self._after)
         # Only so that the import is timed. Every optimizer causes it, and it takes as long as torch's own.
-        self.patches.after_import("torch._dynamo", guard, lambda module: None)
+        self.patches.after_import("torch._dynamo", self.guard, lambda module: None)
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
         timed = [(name, _imports.timings.pop(name, None)) for name in ("torch", "torch._dynamo")]
         return [Leaf(*timing, f"import {name}") for name, timing in timed if timing]
+
+    def _before(self, optimizer: Any) -> None:
+        self._armed = True
+        if self.hub.timeline.current.number == 0:
+            self._end_startup()
+
+    def _after(self, optimizer: Any) -> None:
+        try:
+            # With super().step() the hooks fire as before, before, after, after. Unlike a depth, a flag
+            # survives an update that raises.
+            if not self.guard.ok or (not self._armed and training.fires_twice(optimizer)):
+                return
+            self._armed = False
+            activity, timeline = self.hub.activity, self.hub.timeline
+            if timeline.current.number == 0:  # After a graph, Dynamo may trip the two hooks in either order.
+                self._end_startup()
+            activity.progress = activity.last_step = time.monotonic()
+            activity.trained = True
+            activity.training_thread = threading.get_ident()
+            for end in self._counter.ends(optimizer, time.time_ns()):
+                timeline.advance(end)
+        except Exception as error:
+            self.guard.fail(error)
+
+    def _end_startup(self) -> None:
+        with self.guard:
+            self.hub.wake()
+            self.hub.timeline.advance(time.time_ns())

@@ -23,6 +23,7 @@ class Hub:
     def __init__(self, config: Config, identity: Identity, started: int, wake: Callable[[], object]) -> None:
         self.config = config
         self.identity = identity
+        self.launched_as_rank = identity.role == "rank"
         self.instance = str(uuid.uuid4())
         # A worker process has no threads and no exporter until a probe calls this.
         self.wake = wake

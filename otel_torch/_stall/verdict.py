@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from otel_torch._stall import wording
 from otel_torch._stall.chain import Blockage, blockages
-from otel_torch._stall.state import AllClear, LeaseState, RankState, Verdict
+from otel_torch._stall.state import AllClear, LeaseState, RankState, Verdict, from_runs
 
 NOTICE = "compiling"
+ANSWERS_APART = 8.0
 
 
 def is_troubled(state: RankState, timeout: float) -> bool:
@@ -71,6 +72,12 @@ def _nearly(limit: float) -> float:
     return limit - min(0.5, limit / 4)
 
 
+def _unsettled(ages: list[float], patience: float) -> AllClear | None:
+    """Ranks answer at different moments. If one has only just moved, the others' answers may be out of date."""
+    missing = min(_nearly(patience), ANSWERS_APART) - min(ages)
+    return AllClear(missing) if missing > 0 else None
+
+
 class _Job:
     def __init__(
         self, states: Sequence[RankState], world_size: int, timeout: float, posted: Mapping[int, LeaseState]
@@ -124,6 +131,13 @@ class _Job:
         if roots := sorted(missing.difference(waiters)):
             return self._missing(found, roots, waiters, seconds)
         first = found[0]
+        members = {rank for each in found if each.waiter.waiting for rank in from_runs(each.waiter.waiting.members)}
+        states = [self._states[rank] for rank in members if rank in self._states]
+        patience = min(self._timeout, *(state.waiting.half_timeout for state in self._waiters if state.waiting))
+        if unsettled := _unsettled(
+            [min(s.quiet, s.waiting.seconds if s.waiting else s.quiet) for s in states], patience
+        ):
+            return unsettled
         if missing:
             parts = [
                 f"{wording.ranks(e.waiters, 'waits', 'wait')} in {wording.collective(e.waiter)}" for e in found[:4]
@@ -161,7 +175,11 @@ class _Job:
         blame = self._blame("missing_ranks", roots, patience, overdue, "has not joined", "have not joined")
         if isinstance(blame, AllClear):
             return blame
-        direct = next(each for each in found if blame.culprits[0] in each.missing)
+        # The culprit may be missing from several groups. The end of the chain is where no waiter is missing too.
+        waiting = set(waiters)
+        direct = min(
+            (e for e in found if blame.culprits[0] in e.missing), key=lambda e: len(waiting.intersection(e.missing))
+        )
         summary = (
             f"{wording.ranks(direct.waiters, 'waits', 'wait')} in {wording.collective(direct.waiter)}; {blame.summary}"
         )
@@ -182,11 +200,12 @@ class _Job:
         summary = f"{wording.ranks(waiters, 'waits', 'wait')} in {wait.name} at {wording.place(first)}"
         others = sorted({*self._states, *self._silent}.difference(waiters))
         if not others:
+            ages = [min(state.quiet, state.wait.seconds) for state in self._states.values() if state.wait]
+            if unsettled := _unsettled(ages, self._timeout):
+                return unsettled
             return Verdict("open_wait", summary, wait.seconds, True, (), waiters, waiter=first)
-        verbs = ("has not reached the rendezvous", "have not reached the rendezvous")
-        blame = self._blame(
-            "open_wait", others, self._timeout, False, *(verbs if first.rendezvous else ("does not", "do not"))
-        )
+        what = "reached the rendezvous" if first.rendezvous else "come to the store"
+        blame = self._blame("open_wait", others, self._timeout, False, f"has not {what}", f"have not {what}")
         if isinstance(blame, AllClear):
             return blame
         return blame._replace(

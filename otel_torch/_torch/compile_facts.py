@@ -31,7 +31,6 @@ class Subject:
 class Record:
     """The part of CompilationMetrics that goes on a span. None is "not known"."""
 
-    produced_code: bool | None = None
     recompile_reason: str | None = None
     restart_reasons: tuple[str, ...] = ()
     graph_ops: int | None = None
@@ -77,7 +76,6 @@ def read_record(metrics_context: Any, caller: FrameType) -> Record:
         local = caller.f_locals
         metrics = {"recompile_reason": local.get("recompile_reason"), **local.get("metrics", {})}
     return Record(
-        metrics.get("has_guarded_code"),
         metrics.get("recompile_reason"),
         tuple(sorted(map(str, metrics.get("restart_reasons") or ()))),
         metrics.get("graph_op_count"),

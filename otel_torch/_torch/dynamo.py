@@ -21,6 +21,7 @@ AUTOTUNE_EVENT = "CachingAutotuner.benchmark_all_configs"
 CAPTURE_EVENT = "fullgraph_capture"
 AOT_INDUCTOR_EVENT = "compile_fx_aot"
 ATTEMPT_EVENT = "compile_attempt_"
+GUARDS_EVENT = "build_guards"
 CACHE_EVENT = re.compile(r"(fx_graph|autograd)_cache_(hit|miss|bypass)")
 PHASE_EVENT = re.compile(
     r"bytecode_tracing|backend_compile|create_aot_dispatcher_function|min_cut_rematerialization_partition"
@@ -50,8 +51,12 @@ class EventDetails:
 
 def attach(patches: Patches, guard: Guard, listener: Listener) -> None:
     hooks = _Hooks(patches, guard, listener)
-    for method in (Guard.__enter__, Guard.__exit__, _Callbacks.__init__, _Callbacks.__enter__, _Callbacks.__exit__):
-        hide(method)
+    # A lazy backward inside a compiled step runs these while Dynamo is watching. It is to see all of
+    # torch's frames, as it would without us, and none of ours.
+    for ours in (_Callbacks.__init__, _Callbacks._arrive, _Callbacks._leave):
+        hide(ours)
+    for calls_torch in (_Callbacks.__enter__, _Callbacks.__exit__):
+        hide(calls_torch, callees=False)
     patches.after_import("torch._dynamo.callback", guard, hooks.callbacks)
     patches.after_import("torch._dynamo.metrics_context", guard, hooks.records)
     patches.after_import("torch._dynamo.utils", guard, hooks.events)
@@ -72,7 +77,7 @@ class _Hooks:
                 inner = original(*args, **kwargs)
                 return _Callbacks(inner, self._guard, self._listener, lambda: parameters(args, kwargs))
 
-            return hide(install_callbacks)
+            return hide(install_callbacks, callees=False)
 
         self._patches.wrap(module.CompilationCallbackHandler, "install_callbacks", wrap)
 
@@ -133,14 +138,18 @@ class _Hooks:
         def wrap(original: Function) -> Function:
             parameters = _parameters(original, *required)
 
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                result = original(*args, **kwargs) if after else None
+            @hide
+            def notify(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
                 if guard.ok or closes:
                     with guard:
-                        observer(parameters(args, kwargs), sys._getframe(1))
+                        observer(parameters(args, kwargs), sys._getframe(2))
+
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs) if after else None
+                notify(args, kwargs)
                 return result if after else original(*args, **kwargs)
 
-            return hide(wrapper)
+            return hide(wrapper, callees=False)
 
         self._patches.wrap(owner, name, wrap)
 
@@ -156,11 +165,7 @@ class _Callbacks:
         self._exit: Exit | None = None
 
     def __enter__(self) -> Any:
-        if self._guard.ok:
-            with self._guard:
-                arguments = self._arguments()
-                trigger, compile_id = arguments["trigger"].name, _compile_id(arguments["compile_id"])
-                self._exit = self._listener.callback_entered(trigger, compile_id)
+        self._arrive()
         try:
             return self._inner.__enter__()
         except BaseException as error:  # Another library's start callback raised.
@@ -176,6 +181,13 @@ class _Callbacks:
         finally:
             self._leave(error)
             del error  # It would keep this frame, and through it the job's tensors, in a cycle.
+
+    def _arrive(self) -> None:
+        if self._guard.ok:
+            with self._guard:
+                arguments = self._arguments()
+                trigger, compile_id = arguments["trigger"].name, _compile_id(arguments["compile_id"])
+                self._exit = self._listener.callback_entered(trigger, compile_id)
 
     def _leave(self, error: BaseException | None) -> None:
         if self._exit is not None:

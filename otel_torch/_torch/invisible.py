@@ -1,9 +1,10 @@
 """Keeps our hooks out of Dynamo's sight, so that graphs and counts are the same with the plugin on and off.
 
 A hook needs both: `hide`, for when it runs after a graph break, and, if Dynamo can inline it, a first
-line that returns when `is_dynamo_compiling()`. `torch.compiler.disable` would raise under fullgraph.
+line that asks `is_being_traced()`. `torch.compiler.disable` would raise under fullgraph.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,7 +14,18 @@ from otel_torch._guard import Guard
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-is_dynamo_compiling: Callable[[], bool] = torch.compiler.is_dynamo_compiling
+
+def is_being_traced() -> bool:
+    """True while Dynamo inlines the caller, and False when the caller really runs.
+
+    `torch.compiler.is_dynamo_compiling()` would also make Dynamo compile, and later recompile, frames
+    that it skips without us. A function marked as constant is simply called by Dynamo, once.
+    """
+    return bool(sys._getframe(1).f_globals["__name__"].startswith("torch."))
+
+
+# What torch.compiler.assume_constant_result does, without importing Dynamo.
+is_being_traced._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def hide(function: F, callees: bool = True) -> F:

@@ -6,19 +6,69 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from otel_torch._guard import Guard
 from otel_torch._patch import Function, Patches
-from otel_torch._torch.invisible import hide
+from otel_torch._torch.invisible import hide, is_being_traced
 
 
-def hook_optimizers(patches: Patches, before: Function, after: Function) -> None:
-    patches.on_undo(register_optimizer_step_pre_hook(hide(before)).remove)
-    patches.on_undo(register_optimizer_step_post_hook(hide(after)).remove)
+class _Tripwire:
+    def __init__(self, tripped: Callable[[], None]) -> None:
+        self._tripped = tripped
+
+    def __del__(self) -> None:
+        self._tripped()
 
 
-def wrap_next_batch(patches: Patches, make_wrapper: Callable[[Function], Function]) -> None:
-    iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
-    # The dataset's code runs below the wrapper, and Dynamo must treat it as it would without us.
-    patches.wrap(iterator, "__next__", lambda original: hide(make_wrapper(original), callees=False))
+def hook_optimizers(patches: Patches, before: Callable[[Any], object], after: Callable[[Any], object]) -> None:
+    """Calls `before(optimizer)` and `after(optimizer)` around each update, also a compiled one."""
+    hide(_Tripwire.__del__)
+    patches.on_undo(register_optimizer_step_pre_hook(_hook(before)).remove)
+    patches.on_undo(register_optimizer_step_post_hook(_hook(after)).remove)
+
+
+def _hook(observer: Callable[[Any], object]) -> Function:
+    def tripped() -> None:
+        nonlocal slot
+        if type(slot) is not _Tripwire:  # It still is when the hook itself is being collected.
+            optimizer, slot = slot, _Tripwire(tripped)
+            observer(optimizer)
+
+    def hook(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        # In a compiled step Dynamo inlines the hook, which then never runs. Calling the observer would
+        # break the graph, and reading any state would add a guard that fails. But Dynamo repeats a
+        # plain assignment after each run of the graph, with neither, and that frees the tripwire.
+        nonlocal slot
+        if is_being_traced():
+            slot = optimizer
+        else:
+            observer(optimizer)
+
+    slot: Any = _Tripwire(tripped)
+    return hide(hook)
+
+
+def fires_twice(optimizer: Any) -> bool:
+    """Whether the optimizer can call a `super().step()` that has hooks of its own."""
+    return sum(hasattr(vars(kind).get("step"), "hooked") for kind in type(optimizer).__mro__) > 1
+
+
+def wrap_next_batch(patches: Patches, guard: Guard, make_wrapper: Callable[[Function], Function]) -> None:
+    """Wraps `_next_data`. Dynamo would inline a wrapper of `__next__`, and so break the graph differently."""
+    base = torch.utils.data.dataloader._BaseDataLoaderIter
+    wrapped: set[type] = set()
+
+    def wrap_below(parent: type) -> None:
+        for iterator in parent.__subclasses__():
+            if "_next_data" in vars(iterator) and iterator not in wrapped:
+                wrapped.add(iterator)
+                # The dataset's code runs below the wrapper, and Dynamo must treat it as it would without us.
+                patches.wrap(iterator, "_next_data", lambda original: hide(make_wrapper(original), callees=False))
+            wrap_below(iterator)
+
+    wrap_below(base)
+    if not wrapped:
+        raise AttributeError("no DataLoader iterator has a _next_data method")
+    patches.after_import("torchdata.stateful_dataloader", guard, lambda module: wrap_below(base))
 
 
 def in_loader_worker() -> bool:

@@ -8,10 +8,11 @@ from otel_torch._torch.frames import Line, users_line
 REDACTED = "[redacted]"
 
 
-def outcome(error: BaseException | None, frame: facts.DynamoFrame | None, record: facts.Record, broke: bool) -> str:
+def outcome(error: BaseException | None, frame: facts.DynamoFrame | None, guarded: bool, broke: bool) -> str:
     if error is not None:
         return "eager_fallback" if frame is not None and frame.falls_back(error) else "failed"
-    if record.produced_code is False:
+    # Torch's record says `has_guarded_code` even for a frame that it skipped.
+    if frame is not None and not guarded:
         return "eager_fallback" if broke else "skipped"
     return "compiled"
 

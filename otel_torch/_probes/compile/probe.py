@@ -38,7 +38,7 @@ class CompileProbe(Probe):
         opened = self._thread.records.pop()
         compile, frame = opened.compile, opened.frame
         if compile is not None:
-            outcome = describe.outcome(error, frame, record, broke=bool(compile.breaks))
+            outcome = describe.outcome(error, frame, compile.guarded, broke=bool(compile.breaks))
             if outcome == "eager_fallback" and error and (graph_break := facts.graph_break_of(error)):
                 self._report_break(compile, graph_break)
             self._spans.end(compile, outcome, record, error)
@@ -50,7 +50,7 @@ class CompileProbe(Probe):
             finally:
                 self._spans.leave(compile)
             limit = facts.is_recompile_limit(error)
-            outcome = "recompile_limit" if limit else describe.outcome(error, frame, record, broke=False)
+            outcome = "recompile_limit" if limit else describe.outcome(error, frame, guarded=False, broke=False)
             self._spans.end(compile, outcome, record, error)
 
     def callback_entered(self, trigger: str, compile_id: str | None) -> dynamo.Exit | None:
@@ -80,6 +80,7 @@ class CompileProbe(Probe):
         elif name.startswith(dynamo.ATTEMPT_EVENT):
             compile.attempts.append(now)
         elif dynamo.PHASE_EVENT.fullmatch(name):
+            compile.guarded = compile.guarded or name == dynamo.GUARDS_EVENT
             self._spans.begin_phase(compile, name, now)
 
     def event_ended(self, name: str, now: int, error: BaseException | None) -> None:

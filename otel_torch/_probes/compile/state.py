@@ -28,6 +28,7 @@ class Compile:
     token: Token[Any] | None = None
     nested: bool = False  # Suppressed by an enclosing compile, on whose span it is counted.
     ended: bool = False
+    guarded: bool = False  # Whether Dynamo built guards, as it does for any code that it keeps.
     event: str | None = None  # The timed event that stands in for a callback.
     burst: Burst | None = None
     kernel: str | None = None

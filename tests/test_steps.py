@@ -1,0 +1,123 @@
+"""Steps, startup, data loading and garbage collection."""
+
+import time
+
+import pytest
+from harness import run as run_in
+
+from otel_torch._probes.steps import StepCounter
+
+TRAINING = """
+import gc, time
+import torch
+from torch.utils.data import DataLoader
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 60
+    def __getitem__(self, index):
+        time.sleep({2: 0.02, 32: 0.6}.get(index, 0))
+        return torch.ones(5 if index == 44 else 3)
+
+class Child(torch.optim.SGD):
+    def step(self):
+        return super().step()
+
+weight = torch.ones(1, requires_grad=True)
+first, second = torch.optim.SGD([weight]), Child([weight])
+model = torch.compile(lambda x: x.sum(), backend="eager", dynamic=False)
+for number, batch in enumerate(DataLoader(Slow(), batch_size=None), 1):
+    model(batch)
+    if number == 4:
+        time.sleep(1.2)
+        gc.collect()
+    second.step()
+    first.step()
+model(torch.ones(7))
+"""
+
+
+@pytest.fixture(scope="module")
+def training(tmp_path_factory):
+    launched = time.time()
+    return launched, run_in(tmp_path_factory.mktemp("training"), TRAINING, OTEL_TORCH_STEP_INTERVAL=25).telemetry
+
+
+def test_each_step_counts_once_with_two_optimizers_and_a_subclass(training):
+    assert training[1].total("pytorch.step.duration") == 60
+    assert training[1].total("pytorch.dataloader.duration") == 60
+
+
+def test_the_first_every_nth_slow_and_compiling_steps_are_kept(training):
+    kept = {span["pytorch.step.number"]: span["pytorch.step.kept_because"] for span in training[1].named("step")}
+    expected = {**dict.fromkeys(range(1, 6), "first"), 25: "interval", 33: "slow", 45: "compile", 50: "interval"}
+    assert expected.items() <= kept.items()
+    assert all(kept[number] == "slow" for number in kept.keys() - expected.keys())  # On a busy machine.
+    assert len({span.trace for span in training[1].named("step")}) == len(kept)
+
+
+def test_startup_runs_from_process_start_and_shows_imports_and_compiles(training):
+    launched, telemetry = training
+    (startup,) = telemetry.named("startup")
+    children = {span.name: span for span in telemetry.children(startup)}
+    assert {"import torch", "import torch._dynamo", "dynamo <lambda>"} <= children.keys()
+    assert launched - 0.05 <= startup.start < children["import torch"].start
+    assert (startup["pytorch.step.number"], startup.end) == (0, telemetry.named("step")[0].start)
+
+
+def test_kept_steps_show_their_input_waits_collections_and_compiles(training):
+    telemetry = training[1]
+    steps = {span["pytorch.step.number"]: span for span in telemetry.named("step")}
+    inside = {number: {span.name: span for span in telemetry.children(step)} for number, step in steps.items()}
+    assert inside[3]["dataloader"].seconds >= 0.02
+    assert inside[33]["dataloader"].seconds >= 0.6
+    assert "gc" in inside[4]
+    assert inside[45]["dynamo <lambda>"]["pytorch.compile.id"] == "0/1"
+    assert telemetry.latest("pytorch.gc.duration")[0].raw["max"] >= inside[4]["gc"].seconds - 1e-6
+
+
+def test_a_compile_after_the_last_step_has_a_parent(training):
+    telemetry = training[1]
+    assert telemetry.parent(telemetry.compiles()[-1]).name == "unfinished step"
+    assert all(telemetry.parent(span) for span in telemetry.spans if span.parent)
+
+
+def test_startup_ends_after_its_limit_and_later_compiles_are_roots(run):
+    script = """
+    import time, torch
+    from otel_torch._signals import timeline
+    timeline.STARTUP_LIMIT = 0
+    time.sleep(1)
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    """
+    telemetry = run(script).telemetry
+    (startup,), (compiled,) = telemetry.named("startup"), telemetry.compiles()
+    assert startup.end < compiled.start
+    assert compiled.parent is None
+
+
+def test_a_signal_during_garbage_collection_still_reaches_the_job(run):
+    script = """
+    import gc, signal, torch
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    heap = [[] for _ in range(2_000_000)]
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.002)
+        gc.collect()
+        fact(interrupted=False)
+    except KeyboardInterrupt:
+        fact(interrupted=True)
+    """
+    assert run(script).facts == {"interrupted": True}
+
+
+@pytest.mark.parametrize(
+    ("updates", "steps"),
+    [("AAAA", 4), ("ABABAB", 3), ("ABCABC", 2), ("AAABBB", 6), ("ABABCDCDCD", 5), ("ABABBAB", 4), ("ABABBBB", 5)],
+)
+def test_which_updates_end_a_step(updates, steps):
+    optimizers = {name: type("Optimizer", (), {})() for name in updates}
+    counter = StepCounter()
+    ends = [end for now, name in enumerate(updates, 1) for end in counter.ends(optimizers[name], now)]
+    assert len(ends) == steps
+    assert ends == sorted(ends)
