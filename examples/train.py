@@ -1,6 +1,9 @@
 """A small training run with two ordinary mistakes: a graph break, and batches that change shape."""
 
 import logging
+import shutil
+import sysconfig
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -38,7 +41,6 @@ def main(backend):
 
 
 if __name__ == "__main__":
-    import shutil
-
-    # On a CPU, inductor needs a C++ compiler.
-    main("inductor" if shutil.which("g++") else "aot_eager")
+    # On a CPU, inductor needs a C++ compiler and Python's headers.
+    can_build = shutil.which("g++") and Path(sysconfig.get_path("include"), "Python.h").exists()
+    main("inductor" if can_build else "aot_eager")

@@ -41,7 +41,7 @@ _HEADER_NAME = re.compile(r"[\w!#$%&*+.^`|~-]+", re.ASCII)
 class Otlp:
     """Where one signal is sent over the network."""
 
-    endpoint: str
+    endpoint: str = field(repr=False)
     protocol: str
     headers: Mapping[str, str] = field(repr=False)
 
@@ -101,7 +101,8 @@ def load(environ: Mapping[str, str]) -> Config:
         delta=env.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", temporality, "") in ("delta", "lowmemory"),
         detail=env.get("OTEL_TORCH_DETAIL", _choice("basic", "normal", "full"), "normal"),
         disabled_probes=env.choices("OTEL_TORCH_DISABLED_PROBES", (*PROBES, "none")),
-        redact=env.get("OTEL_TORCH_REDACT", parse_switch, False),
+        # Whoever sets it at all has secrets, so a typo must not export them.
+        redact=env.get("OTEL_TORCH_REDACT", parse_switch, False, on_error=(True, "redaction is on")),
         job_id=env.text("OTEL_TORCH_JOB_ID"),
         step_interval=env.get("OTEL_TORCH_STEP_INTERVAL", _count, 100),
         slow_wait=env.get("OTEL_TORCH_SLOW_WAIT", parse_duration, 1.0),
@@ -184,15 +185,16 @@ class _Reader:
     def text(self, name: str) -> str | None:
         return unquote(self._environ.get(name, "")) or None
 
-    def get(self, name: str, parse: Callable[[str], T], default: T) -> T:
+    def get(self, name: str, parse: Callable[[str], T], default: T, on_error: tuple[T, str] | None = None) -> T:
         value = self.text(name)
         if value is None:
             return default
         try:
             return parse(value)
         except ValueError as expected:
-            self.problems.append(f"{name}={value[:80]!r} is not {expected}; the default is used")
-            return default
+            fallback, consequence = on_error or (default, "the default is used")
+            self.problems.append(f"{name}={value[:80]!r} is not {expected}; {consequence}")
+            return fallback
 
     def choices(self, name: str, options: tuple[str, ...]) -> frozenset[str]:
         given = frozenset(filter(None, re.split(r"[,\s]+", (self.text(name) or "").lower())))

@@ -1,6 +1,7 @@
 """Wiring: starts the probes, the worker and the pipeline, undoes them, and handles fork and exit."""
 
 import atexit
+import functools
 import multiprocessing.util
 import os
 import threading
@@ -58,10 +59,16 @@ def start(tracer_provider: TracerProvider | None, meter_provider: MeterProvider 
     config = _config.load(os.environ)
     if config.sdk_disabled or _process.is_compile_worker():
         return
-    identity = _identity.detect(os.environ, _process.role(), config.job_id, gethostname(), uuid.uuid4().hex[:16])
+    identity = _identity.detect(os.environ, _process.role(), config.job_id, gethostname(), _nonce(os.getpid()))
     current = Runtime(config, identity, providers, forked=False)
     _install_process_hooks()
     current.attach()
+
+
+@functools.cache
+def _nonce(pid: int) -> str:
+    """The same if the plugin is switched off and on again."""
+    return uuid.uuid4().hex[:16]
 
 
 class Runtime:

@@ -3,21 +3,29 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import time
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
 from telemetry import Telemetry
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
 TORCH = tuple(int(part) for part in version("torch").split(".")[:2])
 HAS_HOOKS = TORCH >= (2, 14)
+
+needs_inductor = pytest.mark.skipif(
+    not (os.environ.get("CI") or (shutil.which("g++") and Path(sysconfig.get_path("include"), "Python.h").exists())),
+    reason="inductor needs g++ and Python's headers",
+)
 
 # A script's first line. `fact(name=value)` hands a value to the test.
 PRELUDE = "fact = lambda **f: __import__('os').write(1, ('FACT %s\\n' % __import__('json').dumps(f)).encode())"

@@ -55,7 +55,7 @@ class Point(Described):
     attributes: dict
     resource: dict = field(repr=False)
     value: float  # The count, for a histogram.
-    raw: dict = field(repr=False)
+    raw: dict = field(repr=False, compare=False)
     temporality: int | None
 
 

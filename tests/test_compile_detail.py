@@ -1,6 +1,7 @@
 """Phases, caches, slow waits inside a compile, and how much is told."""
 
 import pytest
+from harness import needs_inductor
 from harness import run as run_in
 
 INDUCTOR = """
@@ -39,6 +40,7 @@ def descendants(telemetry, span):
     return [each for child in telemetry.children(span) for each in (child, *descendants(telemetry, child))]
 
 
+@needs_inductor
 def test_phases_nest_properly_and_cover_a_cold_compile(inductor):
     cold = inductor.compiles("DYNAMO")[0]
     phases = [span for span in descendants(inductor, cold) if "pytorch.compile.phase" in span.attributes]
@@ -53,6 +55,7 @@ def test_phases_nest_properly_and_cover_a_cold_compile(inductor):
     assert sum(phase.seconds for phase in phases if phase.parent == cold.id) >= 0.9 * cold.seconds
 
 
+@needs_inductor
 def test_a_cold_compile_misses_the_cache_and_a_repeat_hits_it(inductor):
     spans = [span for span in inductor.compiles() if span["code.function.name"] == "model"]
     assert [(span["pytorch.compile.trigger"], span["pytorch.compile.cache"]) for span in spans] == [
@@ -62,6 +65,7 @@ def test_a_cold_compile_misses_the_cache_and_a_repeat_hits_it(inductor):
     ]
 
 
+@needs_inductor
 def test_a_wait_for_a_lock_stands_apart_and_counters_that_repeat_a_compile_do_not(inductor):
     (wait,) = [span for span in inductor.spans if span.name.startswith("wait ")]
     assert (wait.name, wait["pytorch.wait_counter.name"]) == ("wait filelock.enter", "pytorch.filelock.enter")
@@ -71,6 +75,7 @@ def test_a_wait_for_a_lock_stands_apart_and_counters_that_repeat_a_compile_do_no
     assert inductor.total("pytorch.wait_counter.duration", "pytorch.wait_counter.entire_forward_compile") == 3
 
 
+@needs_inductor
 def test_an_aot_inductor_compile_appears(run):
     script = """
     import torch

@@ -82,6 +82,7 @@ def test_the_files_say_what_the_sdks_own_encoder_says(run, receiver):
     ours, theirs = Telemetry(parsed), receiver.telemetry
     assert_delivered(ours)
     assert (ours.spans, ours.points) == (theirs.spans, theirs.points)
+    assert [p.raw for p in ours.points if "count" in p.raw] == [p.raw for p in theirs.points if "count" in p.raw]
 
 
 def test_console_and_none(run):
@@ -122,6 +123,7 @@ def test_a_broken_collector_costs_one_line_and_at_most_two_seconds(run, receiver
     assert_unharmed(job)
     assert_delivered(job.telemetry)
     assert address in job.messages[0]
+    assert {"refused": "Connection refused", 429: "Too Many Requests", 500: "500"}.get(mode, "") in job.messages[0]
     assert "hunter2" not in job.stderr
     assert mode != 500 or job.telemetry.total("pytorch.telemetry.dropped", "export_failed") >= 3
 
@@ -229,6 +231,7 @@ def test_a_span_processor_that_raises_costs_one_line(run, method):
     """
     job = run(script, plugin=False, messages=1)
     assert "span processor" in job.messages[0]
+    assert "Traceback" not in job.stderr
     assert job.facts == {"results": [2, 3], "leaked": False}
     assert job.telemetry.total("pytorch.compile.duration") == 2
 

@@ -5,6 +5,7 @@ import importlib
 import logging
 import netrc  # noqa: F401  As above, for `requests`.
 import random
+import re
 import sys
 import threading
 from typing import Any
@@ -16,6 +17,8 @@ from otel_torch._text import clean
 
 _MODULES = {"traces": ("trace_exporter", "OTLPSpanExporter"), "metrics": ("metric_exporter", "OTLPMetricExporter")}
 _JITTER_MODULES = ("opentelemetry.exporter.otlp.common.http", "opentelemetry.exporter.otlp.proto.grpc.exporter")
+# The gist of the exporters' log lines, the most telling first.
+_CAUSES = (r"\[Errno -?\d+\] ([^\"')]+)", r"code: (\d+, reason: .*)", r"Transient error (.*) encountered")
 _LOGGERS = ("opentelemetry.util.re", "urllib3.connectionpool", "urllib3.connection", "urllib3.util.retry")
 
 
@@ -84,6 +87,7 @@ class NetworkExporter:
     def explain(self, fallback: str) -> str:
         """Why the latest export is failing, with nothing secret in it."""
         text = self.cause or fallback
+        text = next((match[1] for pattern in _CAUSES if (match := re.search(pattern, text))), text)
         parts = urlsplit(self._otlp.endpoint)
         for secret in filter(None, (*self._otlp.headers.values(), parts.password, parts.query)):
             text = text.replace(secret, "***")

@@ -14,6 +14,8 @@ from otel_torch._text import describe_error
 
 T = TypeVar("T")
 
+SAME_OUTAGE = 60.0
+
 
 class Outage:
     """One warning from the first failure until every sender that shares the destination works again."""
@@ -23,12 +25,15 @@ class Outage:
         self._advice = advice
         self._explain = explain
         self._failing: set[object] = set()
+        self._last_failure = -SAME_OUTAGE
         self._lock = threading.Lock()
 
     def failed(self, sender: object, cause: str) -> None:
         with self._lock:
-            first = not self._failing
+            # A request that began before the destination came back may still fail after another has worked.
+            first = not self._failing and time.monotonic() - self._last_failure > SAME_OUTAGE
             self._failing.add(sender)
+            self._last_failure = time.monotonic()
         if first:
             say(f"cannot {self._what} ({self._explain(cause)}); telemetry is dropped until it works; {self._advice}")
 

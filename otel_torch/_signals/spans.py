@@ -1,9 +1,11 @@
 """Makes spans on whichever tracer is in use, with clean values and ids that leave `random` alone."""
 
 import copy
+import logging
 import random
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
 from typing import Any
 
 from opentelemetry import context, trace
@@ -33,16 +35,41 @@ class Ids(threading.local):
         return True
 
 
+class _ProcessorGuard(threading.local):
+    """Around each call into a tracer. The SDK logs a processor's traceback for every span; we warn once."""
+
+    inside = False
+
+    def __init__(self) -> None:
+        self._guard = Guard("a span processor", "it may miss spans", "fix or remove it")
+
+    def __enter__(self) -> None:
+        self.inside = True
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        self.inside = False
+        return self._guard.__exit__(kind, error, traceback)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if self.inside and record.exc_info else None
+        if isinstance(error, Exception):
+            self._guard.fail(error)
+        return error is None
+
+
 class Spans:
     def __init__(self) -> None:
         self._ids = Ids()
         self._tracer: trace.Tracer = trace.NoOpTracer()
-        self._guard = Guard("a span processor", "the spans that it fails on are lost", "fix or remove it")
+        self._guard = _ProcessorGuard()
         # Job and rank, where the resource does not hold them.
         self.extra_attributes: Callable[[], Attributes] = dict
 
     def use(self, tracer: trace.Tracer) -> None:
+        logger = logging.getLogger("opentelemetry.sdk.trace")
+        logger.removeFilter(self._guard)
         if hasattr(tracer, "id_generator"):
+            logger.addFilter(self._guard)
             # A copy, so that the provider and its other tracers stay as they are.
             tracer = copy.copy(tracer)
             tracer.id_generator = self._ids

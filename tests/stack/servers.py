@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 from urllib.parse import urlencode
-from urllib.request import urlopen
+from urllib.request import Request, urlopen
 
 import yaml
 from harness import ROOT, environment, eventually, free_port
@@ -60,6 +60,9 @@ class Servers:
             PROMETHEUS_ADDRESS=metrics,
             JAEGER_ENDPOINT=jaeger,
         )
+
+    def post_traces(self, line):
+        urlopen(Request(f"{self.otlp_http}/v1/traces", line, {"Content-Type": "application/json"}), timeout=30).close()
 
     def __enter__(self):
         return self

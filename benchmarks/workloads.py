@@ -1,0 +1,202 @@
+"""What overhead.py runs in subprocesses: workloads.py NAME [ARGUMENT...]. Each prints one FACT line."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+
+BEGAN = time.perf_counter()
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+
+import otel_torch  # noqa: E402
+
+
+def pin():
+    """One core for the process, so that the wall clock also pays for every other thread."""
+    cores = sorted(os.sched_getaffinity(0))
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {cores[-1 - int(os.environ.get("RANK", 0)) % len(cores)]})
+
+
+def timed(function, repeats, then=lambda: None):
+    """Wall and CPU seconds per call. The CPU time is that of all threads."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    for _ in range(repeats):
+        function()
+    then()
+    return (time.perf_counter() - wall) / repeats, (time.process_time() - cpu) / repeats
+
+
+def sdk_providers():
+    from opentelemetry import metrics, trace
+    from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    if not isinstance(trace.get_tracer_provider(), TracerProvider):
+        trace.set_tracer_provider(TracerProvider())
+        trace.get_tracer_provider().add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        metrics.set_meter_provider(MeterProvider([PeriodicExportingMetricReader(OTLPMetricExporter())]))
+    return trace.get_tracer_provider(), metrics.get_meter_provider()
+
+
+@contextlib.contextmanager
+def switched_on(tool, model):
+    """Yields what to call after each step, and what to call so that the tool's deferred work is timed too."""
+    nothing = lambda: None  # noqa: E731
+    if tool == "otel_torch":
+        otel_torch.instrument()
+        otel_torch.flush()  # The first request also opens the connection.
+        yield nothing, otel_torch.flush
+        otel_torch.uninstrument()
+    elif tool == "torchtel":
+        from torchtel import PyTorchInstrumentor
+
+        tracers, _ = sdk_providers()
+        instrumentor = PyTorchInstrumentor().instrument(model=model)
+        yield nothing, tracers.force_flush
+        instrumentor.uninstrument()
+    elif tool == "torch.profiler":
+        # Stopping it, which sorts the events, is not timed.
+        with torch.profiler.profile() as profiler:
+            yield profiler.step, nothing
+    else:
+        yield nothing, nothing
+
+
+def alternate(tool, work, repeats, pairs, model=None):
+    """Off and on in turn within one process, with the order swapped each time."""
+    timed(work, repeats // 2)
+    with switched_on(tool, model):
+        timed(work, 10)
+    results = []
+    for pair in range(int(pairs)):
+        measured = {}
+        for state in ("off", "on") if pair % 2 else ("on", "off"):
+            with switched_on(tool if state == "on" else "off", model) as (after, finish):
+                timed(work, 10)
+                measured[state] = timed(lambda: (work(), after()), repeats, finish)
+        results.append([measured["on"], measured["off"]])
+    return results
+
+
+def mlp(width, batch, wrap=lambda model: model):
+    layers = [torch.nn.Linear(width, width), torch.nn.ReLU(), torch.nn.Linear(width, width), torch.nn.ReLU()]
+    model = wrap(torch.nn.Sequential(*layers, torch.nn.Linear(width, 10)))
+    # No learning, so that every step does the same arithmetic.
+    optimizer, data = torch.optim.SGD(model.parameters(), lr=0.0), torch.randn(batch, width)
+
+    def step():
+        optimizer.zero_grad()
+        model(data).square().mean().backward()
+        optimizer.step()
+
+    return model, step
+
+
+def step(tool, pairs):
+    pin()
+    model, work = mlp(256, 32)
+    return alternate(tool, work, 1000, pairs, model)
+
+
+def whole_process_step(tool):
+    """For a tool that cannot be switched off again."""
+    pin()
+    model, work = mlp(256, 32)
+    if tool == "traceml":
+        import traceml_ai
+
+        traceml_ai.init()
+        plain = work
+
+        def work():
+            with traceml_ai.trace_step(model):
+                plain()
+
+    timed(work, 500)
+    return timed(work, 3000)
+
+
+def distributed(kind, tool, pairs):
+    pin()
+    otel_torch.instrument(), otel_torch.uninstrument()  # In time for the wait counters and the flight recorder.
+    dist.init_process_group("gloo")
+    tensor = torch.ones(4)
+    work = (
+        mlp(448, 48, torch.nn.parallel.DistributedDataParallel)[1] if kind == "ddp" else lambda: dist.all_reduce(tensor)
+    )
+    results = alternate(tool, work, 200 if kind == "ddp" else 4000, pairs)
+    dist.destroy_process_group()
+    return results
+
+
+def guard(tool):
+    pin()
+    counter = torch.monitor._WaitCounter("benchmark")
+
+    def plain():
+        with counter.guard():
+            pass
+
+    work = plain
+    if tool == "wrapper":
+        histogram, attributes = sdk_providers()[1].get_meter("peer").create_histogram("wait"), {"name": "benchmark"}
+
+        def work():
+            start = time.perf_counter()
+            plain()
+            histogram.record(time.perf_counter() - start, attributes)
+
+    return min(timed(work, 20_000) for _ in range(15))
+
+
+def cold_compile():
+    model = torch.compile(torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True))
+    return timed(lambda: model(torch.randn(2, 16, 64)).sum().backward(), 1, otel_torch.flush)
+
+
+def first_signal():
+    with torch.monitor._WaitCounter("benchmark").guard():
+        pass
+    otel_torch.flush()
+    return time.perf_counter() - BEGAN, time.process_time()
+
+
+def memory():
+    optimizer, sizes = torch.optim.SGD([torch.ones(1, requires_grad=True)]), []
+    for steps in (100_000, 900_000):
+        timed(optimizer.step, steps)
+        with open("/proc/self/statm") as statm:
+            sizes.append(int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6)
+    return sizes
+
+
+def files(steps, seconds_per_step):
+    dist.init_process_group("gloo")
+    _, work = mlp(32, 4, torch.nn.parallel.DistributedDataParallel)
+    start = time.monotonic()
+    for number, _ in enumerate(torch.utils.data.DataLoader(range(int(steps)))):
+        work()
+        time.sleep(max(start + number * float(seconds_per_step) - time.monotonic(), 0))
+    dist.destroy_process_group()
+
+
+def profiler_bytes():
+    _, work = mlp(256, 32)
+    with torch.profiler.profile() as profiler:
+        timed(work, 100)
+    profiler.export_chrome_trace("trace.json")
+    return os.path.getsize("trace.json") / 100
+
+
+if __name__ == "__main__":
+    result = globals()[sys.argv[1]](*sys.argv[2:])
+    if os.environ.get("RANK", "0") == "0":
+        os.write(1, f"FACT {json.dumps({'result': result})}\n".encode())
