@@ -103,7 +103,9 @@ class CompileLog:
     def add_compile(self, span: Span) -> None:
         get = span.attributes.get
         site, outcome = Site.of(span), get(names.COMPILE_OUTCOME, "compiled")
-        self.by_outcome.setdefault((site, outcome), Tally(span)).add(span)
+        if (tally := self.by_outcome.get((site, outcome))) is None:
+            tally = self.by_outcome[site, outcome] = Tally(span)
+        tally.add(span)
         if cache := get(names.COMPILE_CACHE):
             self.cache[cache] += 1
         # On a frame that did not compile, torch books the whole attempt as time before a restart.
@@ -139,7 +141,8 @@ class CompileLog:
             and abs(span.start - cascade.end) < _SAME_CHANGE_NANOS
             and (resumed or change.kind == "state" or (new_size and new_size == cascade.new_size))
         ):
-            root = self.recompiles.setdefault((change, site), Recompiles(span))
+            if (root := self.recompiles.get((change, site))) is None:
+                root = self.recompiles[change, site] = Recompiles(span)
             root.changes += 1
             cascade = self._cascade = _Cascade(root, change.kind, new_size, span.parent_id)
         cascade.root.add(span)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from otel_torch.report import wording
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     kind: str
     subject: str = ""  # The user's expression, such as `input_ids` or `self.step`.
     dimension: int | None = None
@@ -100,7 +99,7 @@ def parse(reason: str) -> tuple[Change, str, str]:
     guard = _FRAME_PREFIX.sub("", wording.first_line(reason, 400)).partition("  #")[0].strip()
     if guard == "[redacted]":
         return Change("redacted"), "", guard
-    readable = _CHILD.sub(r".\1", _SCOPE.sub(r"\1", guard))
+    readable = _CHILD.sub(r".\1", _SCOPE.sub(r"\1", guard)) if "['" in guard else guard
     for kind, pattern in _PATTERNS:
         if match := pattern.match(readable):
             parts = match.groupdict()

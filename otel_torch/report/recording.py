@@ -89,6 +89,8 @@ class _Reader:
         self._processes: dict[object, Process] = {}
         self._sample = TraceSample[Process](SAMPLED_SPANS)
         self._landmarks = Largest[tuple[Process, otlp.Span]](LANDMARK_SPANS, lambda item: item[1].seconds)
+        self._passed_over: set[str] = set()
+        self._leaf_names = {"dataloader", "gc"}  # Of spans that only the sample needs: the metrics have their totals.
         self._malformed: dict[Path, tuple[int, str]] = {}
         self._malformed_count: Counter[Path] = Counter()
 
@@ -116,18 +118,26 @@ class _Reader:
             )
             process = self._processes.get(key) or self._processes.setdefault(key, Process())
             process.identity.update(resource)
-            for item in items:
+            # Steps go first, so that the children of those outside the sample can be passed over.
+            self._passed_over.clear()
+            for item in sorted(items, key=lambda item: not _is_step(item)):
                 try:
                     add(process, item)
                 except otlp.MALFORMED as error:
                     self._skip(request, error)
 
     def _add_span(self, process: Process, raw: Any) -> None:
+        if raw["name"] in self._leaf_names and raw.get("parentSpanId") in self._passed_over:
+            process.span_count += 1
+            return
         span = otlp.span(raw)
         kind = category(span)
         if not process.add_span(span, kind):
             return
-        self._sample.add(process, span)
+        if not self._sample.add(process, span) and kind == "step":
+            self._passed_over.add(span.span_id)
+        if kind == "collective" and len(self._leaf_names) < 100:
+            self._leaf_names.add(span.name)
         routine = kind in ("collective", "dataloader", "gc", "step")
         if not routine or span.attributes.get(names.STEP_KEPT_BECAUSE) in ("slow", "compile"):
             self._landmarks.add((process, span))
@@ -140,6 +150,10 @@ class _Reader:
         why = f"it has no {error}" if isinstance(error, KeyError) else wording.first_line(str(error), 100)
         self._malformed.setdefault(request.path, (request.line, why))
         self._malformed_count[request.path] += 1
+
+
+def _is_step(raw: Any) -> bool:
+    return isinstance(raw, dict) and str(raw.get("name")).startswith("step")
 
 
 def _jobs(processes: list[Process]) -> Iterator[Job]:

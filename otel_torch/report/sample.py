@@ -50,19 +50,21 @@ class TraceSample(Generic[T]):
         self._cut = 1.0
         self._traces: dict[tuple[T, str], Trace] = {}
 
-    def add(self, owner: T, span: Span) -> None:
-        trace = self._traces.get((owner, span.trace_id))
-        if trace is None:
-            ticket = zlib.crc32(span.trace_id.encode(errors="replace")) / 2**32
-            trace = self._traces[owner, span.trace_id] = Trace(ticket)
-        trace.spans[span.span_id] = span
-        number = span.attributes.get(names.STEP_NUMBER)
+    def add(self, owner: T, span: Span) -> bool:
+        """False for a step that is not in the sample, whose children then need not be added."""
+        key, number = (owner, span.trace_id), span.attributes.get(names.STEP_NUMBER)
+        trace = self._traces.get(key) or Trace(zlib.crc32(span.trace_id.encode(errors="replace")) / 2**32)
         if number is not None and names.STEP_KEPT_BECAUSE in span.attributes:
             # Trace ids differ between groups of ranks, and step numbers do not. Startup, the largest, goes first.
             trace.step, trace.ticket = span, (number % 2**32 * _GOLDEN_RATIO % 1 if number else 0.999)
+            if trace.ticket >= self._cut:
+                return False
+        self._traces[key] = trace
+        trace.spans[span.span_id] = span
         self._size += 1
         if self._size > 2 * self._limit:
             self._thin()
+        return True
 
     def finish(self) -> Iterator[tuple[T, Trace]]:
         self._thin()

@@ -220,6 +220,7 @@ def test_a_sample_of_the_steps_keeps_the_same_ones_on_every_rank(tmp_path, monke
     (job,) = recording.read(sorted(tmp_path.iterdir())).jobs
     kept = [{t.step.attributes[names.STEP_NUMBER] for t in p.traces if t.step} for p in job.ranks]
     assert sum(len(trace.spans) for process in job.ranks for trace in process.traces) <= 2000
+    assert [process.span_count for process in job.ranks] == [2 + 200 * 5] * 20
     assert all(steps == kept[0] for steps in kept)
     assert min(kept[0]) < 30 < 170 < max(kept[0])
     assert [(f["rank"], f["cause"]) for f in findings(tmp_path)] == [(17, "compute")]

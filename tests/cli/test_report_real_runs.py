@@ -114,9 +114,18 @@ def test_a_rank_that_compiles_past_the_timeout_is_the_top_finding(run):
 
 def test_the_demos_two_mistakes_are_found_at_their_lines(tmp_path):
     script = harness.ROOT / "examples" / "train.py"
-    code = f"import runpy; runpy.run_path({str(script)!r})['main']('aot_eager')"
-    found = {finding["kind"]: finding for finding in findings(harness.run(tmp_path, code).directory)}
-    assert set(found) == {"graph_break", "recompile"}
+    # A compiled optimizer adds a graph break of torch's own, which is no mistake of the user's.
+    code = f"""
+    import runpy, torch
+    runpy.run_path({str(script)!r})["main"]("aot_eager")
+    weight = torch.ones(1, requires_grad=True)
+    weight.sum().backward()
+    torch.compile(torch.optim.Adam([weight]).step, backend="eager")()
+    """
+    report = diagnosis(harness.run(tmp_path, code).directory)
+    assert sorted(finding["kind"] for finding in report["findings"]) == ["graph_break", "recompile"]
+    assert report["jobs"][0]["compile"]["graph_breaks"] > 2
+    found = {finding["kind"]: finding for finding in report["findings"]}
     assert found["graph_break"]["line"] == line_of(script, "Breaks the graph.")
     assert found["recompile"]["summary"].startswith("1 shape change of `features` in `Classifier.forward` caused 2 ")
     assert found["recompile"]["after_warmup"] == 2

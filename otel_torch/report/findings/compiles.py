@@ -56,6 +56,8 @@ _NOT_COMPILED = {
         "The error was raised to the caller: see the job's output. Under fullgraph=True any graph break is an error.",
     ),
 }
+# Torch breaks the graph around every optimizer step on purpose, in `_use_grad`. No user can remove that.
+_OPTIMIZER_BREAK = re.compile(r"torch/optim/optimizer\.py.*graph_break\(\)")
 _TORCH_FILE = re.compile(r"-packages/torch/")
 
 
@@ -155,6 +157,8 @@ def _graph_breaks(process: Process) -> _Keyed:
     breaks_in = Counter(parent for found in log.breaks.values() for parent in found.compiles)
     for (file, line, what), found in log.breaks.items():
         get = found.example.attributes.get
+        if _OPTIMIZER_BREAK.search(f"{get(names.BREAK_ORIGIN) or file} {what}"):
+            continue
         # Torch times a compile's restarts together, so its breaks share that time.
         seconds = sum(log.restart_seconds.get(parent, 0.0) / breaks_in[parent] for parent in found.compiles)
         reason, url = get(names.BREAK_REASON, ""), get(names.BREAK_URL)
@@ -181,7 +185,7 @@ def _graph_breaks(process: Process) -> _Keyed:
 def _graph_breaks_from_metrics(process: Process) -> _Keyed:
     lost = process.by(names.RESTART_TIME, names.CODE_FUNCTION)
     for function, count in process.by(names.GRAPH_BREAKS, names.CODE_FUNCTION).items():
-        if count >= 1:
+        if count >= 1 and function != "_use_grad":
             seconds = lost.get(function, 0.0)
             summary = f"{counted(int(count), 'graph break')} in `{function}` cost {duration(seconds)} in restarts."
             yield function, Finding("graph_break", summary, seconds, NO_SPANS, function=function, count=int(count))
