@@ -101,6 +101,4 @@ DROPPED = Metric("pytorch.telemetry.dropped", "counter", "{item}", "Telemetry th
 METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))
 
 # 1, 2, 5, 10 ... microseconds up to an hour. wait_counters.c holds the same table.
-BUCKET_BOUNDS = tuple(
-    microseconds / 1e6 for microseconds in [*(m * 10**e for e in range(10) for m in (1, 2, 5))][:-1] + [3_600_000_000]
-)
+BUCKET_BOUNDS = (*(m * 10**e / 1e6 for e in range(9) for m in (1, 2, 5)), 1000.0, 2000.0, 3600.0)

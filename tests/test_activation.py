@@ -76,7 +76,7 @@ def work():
 
 def collected():
     data = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
-    found = {m.name: p for m in data for p in m.data.data_points if p.attributes.get("pytorch.wait_counter.name") == "mine"}
+    found = {m.name: p for m in data for p in m.data.data_points if "mine" in p.attributes.values()}
     spans = [span for span in exporter.get_finished_spans() if span.name.startswith("dynamo")]
     return found.get("pytorch.wait_counter.duration"), found.get("pytorch.wait_counter.active"), spans
 
@@ -84,9 +84,11 @@ def hooks():
     c10d, hooked = torch.distributed.distributed_c10d, sys.modules["torch.optim.optimizer"]
     owners = (torch._dynamo.callback.CompilationCallbackHandler, torch._dynamo.utils.ChromiumEventLogger, c10d,
               torch._dynamo.metrics_context.MetricsContext, torch._dynamo.symbolic_convert,
-              torch._dynamo.symbolic_convert.InstructionTranslatorBase, torch.utils.data.dataloader._SingleProcessDataLoaderIter)
+              torch._dynamo.symbolic_convert.InstructionTranslatorBase,
+              torch.utils.data.dataloader._SingleProcessDataLoaderIter)
     functions = [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
-    return functions, list(gc.callbacks), list(sys.meta_path), dict(hooked._global_optimizer_post_hooks), threading.enumerate()
+    optimizer_hooks = dict(hooked._global_optimizer_post_hooks)
+    return functions, list(gc.callbacks), list(sys.meta_path), optimizer_hooks, threading.enumerate()
 """
 
 

@@ -15,7 +15,8 @@ import otel_torch, otel_torch._runtime, otel_torch._export.pipeline
 from torch._dynamo import callback, metrics_context, symbolic_convert, utils
 
 c10d, loaders = dist.distributed_c10d, torch.utils.data.dataloader
-breaks = symbolic_convert if hasattr(symbolic_convert, "log_graph_break") else symbolic_convert.InstructionTranslatorBase
+translator = symbolic_convert.InstructionTranslatorBase
+breaks = translator if hasattr(translator, "log_graph_break") else symbolic_convert
 torch.optim.SGD([torch.ones(1, requires_grad=True)])
 
 def missing(owner, name):

@@ -7,7 +7,7 @@ from harness import HAS_HOOKS, TORCH, free_port
 from harness import run as run_in
 
 PARALLEL = """
-import pickle, re
+import pickle
 import torch, torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch._dynamo.utils import counters
@@ -44,7 +44,7 @@ dist.barrier()
 entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace(True, False, False)).get("entries", [])
 fact(**{
     f"recorded{rank}": [entry["profiling_name"] for entry in entries],
-    f"results{rank}": [losses, dict(counters["stats"]), dict(counters["frames"]), sum(counters["graph_break"].values())],
+    f"results{rank}": [losses, counters["stats"], counters["frames"], sum(counters["graph_break"].values())],
 })
 dist.destroy_process_group()
 """

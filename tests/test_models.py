@@ -76,7 +76,7 @@ def test_lightning_with_validation(run):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters())
     loader = torch.utils.data.DataLoader(torch.ones(12, 2), batch_size=2)
-    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", logger=False, enable_progress_bar=False)
     trainer.fit(Model(), loader, loader)
     fact(steps=trainer.global_step)
     """

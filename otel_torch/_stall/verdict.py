@@ -156,11 +156,12 @@ class _Job:
         (_, usual), *odd_calls = blockage.calls
         odd = sorted(rank for _, ranks in odd_calls for rank in ranks)
         parts = [
-            f"{wording.ranks(ranks, 'calls', 'call')} {wording.operation(issued)} at {wording.place(self._states[ranks[0]])}"
+            f"{wording.ranks(ranks, 'calls', 'call')} {wording.operation(issued)} "
+            f"at {wording.place(self._states[ranks[0]])}"
             for issued, ranks in blockage.calls[:4]
         ]
         assert blockage.waiter.waiting is not None
-        where = f"#{blockage.calls[0][0].seq} on {blockage.waiter.waiting.label}"
+        where = f"#{blockage.calls[0][0].seq} on {wording.group(blockage.waiter.waiting)}"
         waiter = next((self._states[rank] for rank in usual if self._states[rank].waiting), blockage.waiter)
         rest = sorted(set(waiters).difference(odd))
         return Verdict("mismatch", f"mismatch in {where}: {'; '.join(parts)}", seconds, True, odd, rest, waiter=waiter)

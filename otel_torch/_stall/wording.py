@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from itertools import groupby
 
-from otel_torch._stall.state import Issued, LeaseState, RankState
+from otel_torch._stall.state import Issued, LeaseState, RankState, Waiting
 
 MAX_RANGES = 8
 
@@ -37,10 +37,14 @@ def doing(state: RankState) -> str:
     elif state.activity == "wait" and state.wait:
         what = f"waiting in {state.wait.name}"
     elif state.activity == "collective" and state.waiting:
-        what = f"in {state.waiting.issued.op} on {state.waiting.label}"
+        what = f"in {state.waiting.issued.op} on {group(state.waiting)}"
     else:
         what = "in torch.distributed" if state.activity == "collective" else "in Python"
     return f"{what} at {place(state)}" if state.file else what
+
+
+def group(waiting: Waiting) -> str:
+    return f"group {waiting.label}" if waiting.label == waiting.group else waiting.label
 
 
 def operation(issued: Issued) -> str:
@@ -52,7 +56,7 @@ def collective(state: RankState) -> str:
     assert state.waiting is not None
     issued = state.waiting.issued
     details = ", ".join(filter(None, (issued.shape, place(state))))
-    return f"{issued.op} #{issued.seq} on {state.waiting.label}" + (f" ({details})" if details else "")
+    return f"{issued.op} #{issued.seq} on {group(state.waiting)}" + (f" ({details})" if details else "")
 
 
 def lease_name(lease: LeaseState) -> str:

@@ -27,6 +27,8 @@ def hook_optimizers(patches: Patches, before: Callable[[Any], object], after: Ca
 
 
 def _hook(observer: Callable[[Any], object]) -> Function:
+    slot: Any = None
+
     def tripped() -> None:
         nonlocal slot
         if type(slot) is not _Tripwire:  # It still is when the hook itself is being collected.
@@ -43,7 +45,7 @@ def _hook(observer: Callable[[Any], object]) -> Function:
         else:
             observer(optimizer)
 
-    slot: Any = _Tripwire(tripped)
+    slot = _Tripwire(tripped)
     return hide(hook)
 
 
@@ -57,7 +59,7 @@ def wrap_next_batch(patches: Patches, guard: Guard, make_wrapper: Callable[[Func
     base = torch.utils.data.dataloader._BaseDataLoaderIter
     wrapped: set[type] = set()
 
-    def wrap_below(parent: type) -> None:
+    def wrap_below(parent: Any) -> None:
         for iterator in parent.__subclasses__():
             if "_next_data" in vars(iterator) and iterator not in wrapped:
                 wrapped.add(iterator)

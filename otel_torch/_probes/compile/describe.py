@@ -1,5 +1,7 @@
 """From the facts of a compile to its outcome and attributes: pure functions."""
 
+import re
+
 from otel_torch import _names as names
 from otel_torch._text import Attributes
 from otel_torch._torch import compile_facts as facts
@@ -54,7 +56,8 @@ def break_attributes(graph_break: facts.GraphBreak, redact: bool) -> Attributes:
     origin = graph_break.stack[-1] if graph_break.stack else None
     return {
         names.BREAK_REASON: _break_reason(graph_break.reason, redact),
-        names.BREAK_TYPE: graph_break.type,
+        # Older breaks have no type, and their first sentence may quote the user's code.
+        names.BREAK_TYPE: graph_break.type or (REDACTED if redact else re.split(r"\. |\n", graph_break.reason)[0]),
         names.BREAK_URL: graph_break.url,
         names.BREAK_ORIGIN: f"{origin.file}:{origin.number}" if origin and origin != line else None,
         **line_attributes(line),

@@ -1,0 +1,88 @@
+"""The shape of the package, and the docs against the code."""
+
+import ast
+import re
+
+import pytest
+from harness import ROOT
+
+from otel_torch import _config, _names
+
+PACKAGE = ROOT / "otel_torch"
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+DOCS = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MODULE_TABLE = (ROOT / "docs/architecture.md").read_text().partition("## Modules")[2].partition("\n## ")[0]
+LAYERS = [re.findall(r"`(\w+)`", row.split("|")[1]) for row in MODULE_TABLE.splitlines() if row.startswith("| `")]
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def parts_of(path):
+    return path.relative_to(PACKAGE).with_suffix("").parts
+
+
+def layer_of(name):
+    (index,) = [index for index, names in enumerate(LAYERS) if name.replace("__main__", "cli") in names]
+    return index
+
+
+def test_imports_point_downward():
+    for path in SOURCES:
+        own = parts_of(path)
+        for parts in (name.split(".")[1:] for name in imports_of(path) if name.startswith("otel_torch.")):
+            if parts[0] not in ("__version__", own[0]):
+                assert layer_of(parts[0]) >= layer_of(own[0]), (path, parts)
+                assert not {parts[0], own[0]} <= {"_probes", "_stall", "_export"}, (path, parts)
+            elif own[0] == "_probes":
+                assert parts[1] == own[1], (path, parts)
+
+
+def test_only_the_torch_package_imports_torch_and_the_report_imports_no_sdk():
+    for path in SOURCES:
+        roots = {name.split(".")[0] for name in imports_of(path)}
+        assert "torch" not in roots or parts_of(path)[0] in ("_torch", "_commands"), path
+        assert "opentelemetry" not in roots or parts_of(path)[0] != "report", path
+
+
+def test_the_reference_lists_exactly_the_codes_variables():
+    table = (ROOT / "docs/configuration.md").read_text()
+    assert re.findall(r"^\| `(OTEL_TORCH_\w+)` \|", table, re.M) == list(_config.VARIABLES)
+    mentioned = {name for path in (*DOCS, *SOURCES) for name in re.findall(r"OTEL_TORCH_[A-Z_]+", path.read_text())}
+    assert mentioned == set(_config.VARIABLES)
+
+
+def test_the_documented_defaults_are_the_real_ones():
+    rows = re.findall(r"^\| `(OTEL_TORCH_\w+)` \| `(\w+)` \|", (ROOT / "docs/configuration.md").read_text(), re.M)
+    assert len(rows) >= 7
+    assert _config.load(dict(rows)) == _config.load({})
+
+
+def test_the_reference_lists_exactly_the_codes_telemetry():
+    documented = set(re.findall(r"`((?:pytorch|code|error|otel)\.[a-z_.]+)`", (ROOT / "docs/telemetry.md").read_text()))
+    values = [value for name, value in vars(_names).items() if name.isupper() and isinstance(value, str)]
+    assert documented == {value for value in values if "." in value} | {metric.name for metric in _names.METRICS}
+
+
+def test_the_reference_lists_every_reason_for_a_drop():
+    code = "".join(path.read_text() for path in SOURCES)
+    reasons = set(re.findall(r'(?:\.drop\(|Mailbox\([\w.]+, )"(\w+)"', code))
+    assert len(reasons) > 8
+    assert reasons <= set(re.findall(r"`(\w+)`", (ROOT / "docs/telemetry.md").read_text()))
+
+
+@pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert page.name == "README.md" or f"docs/{page.name}" in (ROOT / "README.md").read_text()
+    for target, anchor in links:
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], anchor
