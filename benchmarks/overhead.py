@@ -83,7 +83,7 @@ class Benchmarks:
                 show(f"a wait in C, {threads} thread(s), {kind}", values, "ns")
 
     def guard(self):
-        results = rounds(7, **self._on_and_off("guard", "plain"), wrapper=lambda: self._result("guard", "wrapper"))
+        results = rounds(5, **self._on_and_off("guard", "plain"), wrapper=lambda: self._result("guard", "wrapper"))
         show("Python guard, off", [each[WALL] * 1e9 for each in results["off"]], "ns")
         show_ratios("Python guard", results)
 
@@ -93,7 +93,7 @@ class Benchmarks:
             show(f"{what}: on/off, {name}", [on[index] / off[index] for on, off in pairs])
 
     def step(self):
-        for tool, pairs in (("otel_torch", 21), ("control", 21), ("torchtel", 5), ("torch.profiler", 3)):
+        for tool, pairs in (("otel_torch", 21), ("control", 21), ("torchtel", 3), ("torch.profiler", 3)):
             self._show_pairs(f"MLP step, {tool}", self._result("step", tool, pairs))
         show_ratios("MLP step", rounds(3, off=lambda: self._result("whole_process_step", "off"), traceml=self._traceml))
 
@@ -118,11 +118,12 @@ class Benchmarks:
             self._show_pairs(f"DDP step, {tool}", self._result("distributed", "ddp", tool, 15, ranks=2))
 
     def collective(self):
-        for tool in ("otel_torch", "control"):
-            pairs = self._result("distributed", "all_reduce", tool, 11, ranks=2)
-            show(f"all_reduce, {tool}: CPU when off", [off[CPU] * 1e6 for _, off in pairs], "µs")
+        # With one rank there is no network, and so far less noise.
+        for ranks, tool in itertools.product((1, 2), ("otel_torch", "control")):
+            pairs = self._result("distributed", "all_reduce", tool, 21 if ranks == 1 else 7, ranks=ranks)
+            show(f"all_reduce, {ranks} rank(s), {tool}: CPU when off", [off[CPU] * 1e6 for _, off in pairs], "µs")
             for name, index in (("wall", WALL), ("CPU", CPU)):
-                show(f"all_reduce, {tool}: {name} added", [(on[index] - off[index]) * 1e6 for on, off in pairs], "µs")
+                show(f"  {name} added", [(on[index] - off[index]) * 1e6 for on, off in pairs], "µs")
 
     def compile(self):
         written = {}
@@ -134,7 +135,7 @@ class Benchmarks:
 
         cold("warm-up")
         results = rounds(
-            5,
+            4,
             off=lambda: cold("off"),
             on=lambda: cold("on", plugin=True, OTEL_TORCH_DIR="out"),
             control=lambda: cold("control"),
@@ -177,7 +178,7 @@ class Benchmarks:
 
     def first_signal(self):
         to_files = {"plugin": True, "OTEL_TORCH_DIR": "out", "OTEL_EXPORTER_OTLP_ENDPOINT": None}
-        results = rounds(9, **self._on_and_off("first_signal"), files=lambda: self._result("first_signal", **to_files))
+        results = rounds(7, **self._on_and_off("first_signal"), files=lambda: self._result("first_signal", **to_files))
         show("import torch, off", [each[WALL] for each in results["off"]], "s")
         show_ratios("import torch and first signal", results)
 

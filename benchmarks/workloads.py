@@ -18,7 +18,7 @@ def pin():
     """One core for the process, so that the wall clock also pays for every other thread."""
     cores = sorted(os.sched_getaffinity(0))
     for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), {cores[-1 - int(os.environ.get("RANK", 0)) % len(cores)]})
+        os.sched_setaffinity(int(thread), {cores[-1]})
 
 
 def timed(function, repeats, then=lambda: None):
@@ -103,7 +103,7 @@ def mlp(width, batch, wrap=lambda model: model):
 def step(tool, pairs):
     pin()
     model, work = mlp(256, 32)
-    return alternate(tool, work, 1000, pairs, model)
+    return alternate(tool, work, 600, pairs, model)
 
 
 def whole_process_step(tool):
@@ -125,15 +125,16 @@ def whole_process_step(tool):
 
 
 def distributed(kind, tool, pairs):
-    pin()
+    """Not pinned: gloo's network thread spins, and on a shared core that would be all there is to see."""
     otel_torch.instrument(), otel_torch.uninstrument()  # In time for the wait counters and the flight recorder.
     dist.init_process_group("gloo")
     tensor = torch.ones(4)
     work = (
-        mlp(448, 48, torch.nn.parallel.DistributedDataParallel)[1] if kind == "ddp" else lambda: dist.all_reduce(tensor)
+        mlp(352, 48, torch.nn.parallel.DistributedDataParallel)[1] if kind == "ddp" else lambda: dist.all_reduce(tensor)
     )
-    results = alternate(tool, work, 200 if kind == "ddp" else 4000, pairs)
+    results = alternate(tool, work, 150 if kind == "ddp" else 2000, pairs)
     dist.destroy_process_group()
+    time.sleep(0.2)  # A gloo thread that is still freeing a tensor aborts an interpreter that finalizes.
     return results
 
 

@@ -7,7 +7,7 @@ from harness import HAS_HOOKS, TORCH, free_port
 from harness import run as run_in
 
 PARALLEL = """
-import pickle
+import pickle, time
 import torch, torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch._dynamo.utils import counters
@@ -47,6 +47,7 @@ fact(**{
     f"results{rank}": [losses, counters["stats"], counters["frames"], sum(counters["graph_break"].values())],
 })
 dist.destroy_process_group()
+time.sleep(0.2)  # Without the plugin, nothing else lets gloo's threads finish before the interpreter does.
 """
 
 

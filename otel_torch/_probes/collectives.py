@@ -3,15 +3,16 @@
 The hooks run inside the collective, where an exception would fail it. They only enqueue metadata.
 """
 
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from otel_torch._guard import Guard
 from otel_torch._signals import operations
-from otel_torch._signals.activity import Activity, Group, Operation
+from otel_torch._signals.activity import Group, Operation
 from otel_torch._signals.hub import Probe
 from otel_torch._signals.metrics import Mailbox
 from otel_torch._signals.timeline import Leaf
@@ -21,19 +22,22 @@ from otel_torch._torch.operations import P2P, operation_name
 
 MAX_OPEN = 1024
 
-# An operation that was issued (no end), or that has ended.
-Event = tuple[Group, Operation, int, str]
+# The group, the operation, the future of its result (None if only the enqueue is timed), and a list
+# that gets the time of its end. The future holds no tensor.
+Issue = tuple[Group, Operation, Any, list[int]]
+
+_CLOCK = iter(time.time_ns, None)
 
 
 class _Hooks:
-    def __init__(self, group: Group, seq: int, events: Mailbox[Event], activity: Activity, guard: Guard) -> None:
+    def __init__(self, group: Group, seq: int, issues: Mailbox[Issue], guard: Guard) -> None:
         self._group = group
         self._seq = seq
         self._p2p_seq = 0
-        self._put = events.put
-        self._activity = activity
+        self._put = issues.put
         self._guard = guard
         self._names: dict[object, str | None] = {}
+        self._issuing: dict[int, tuple[Any, ...]] = {}
 
     def before(self, args: Any) -> None:
         if not self._guard.ok:
@@ -50,46 +54,36 @@ class _Hooks:
             if tensors := args.input_tensors or args.output_tensors:
                 dtype, shape = tensors[0].dtype, tensors[0].shape
                 for tensor in tensors:
-                    size += tensor.numel() * dtype.itemsize
-            group = self._group
-            if op in P2P:
-                self._p2p_seq += 1
-                operation = Operation(op, self._p2p_seq, time.time_ns(), dtype, shape, size, args.root)
-            else:
-                self._seq += 1
-                operation = group.last = Operation(op, self._seq, time.time_ns(), dtype, shape, size, None)
-            if len(group.open) >= MAX_OPEN:  # Each isend that nobody waits for stays open for good.
-                group.open.pop(next(iter(group.open.copy())), None)
-            group.open[args.op_id] = operation
-            self._put((group, operation, 0, ""))
+                    size += tensor.numel() * tensor.itemsize
+            if len(self._issuing) > MAX_OPEN:  # An operation that raises never gets to `after`.
+                self._issuing.clear()
+            self._issuing[args.op_id] = (op, time.time_ns(), dtype, shape, size, args.root if op in P2P else None)
         except Exception as error:
             self._guard.fail(error)
 
     def after(self, args: Any) -> None:
         """Issued, which is not finished. Only on gloo can the host learn when an operation ends."""
         try:
-            key, work = args.op_id, args.work
-            operation = self._group.open.get(key)
-            if operation is None:
+            issuing = self._issuing.pop(args.op_id, None)
+            if issuing is None:
                 return
-            if self._group.tracked and work is not None:
-                work.get_future_result().add_done_callback(partial(self._finished, key))
-            else:
-                self._group.open.pop(key, None)
-                self._put((self._group, operation, time.time_ns(), "enqueue"))
-        except Exception as error:
-            self._guard.fail(error)
-
-    def _finished(self, key: int, result: Any) -> None:
-        try:
+            op, start, dtype, shape, size, peer = issuing
             group = self._group
-            operation = group.open.get(key)
-            if operation is not None and result.value() == 0:  # A timeout is neither progress nor a duration.
-                self._put((group, operation, time.time_ns(), "completion"))
-                self._activity.progress = now = time.monotonic()
-                if group.spans_world and operation.peer is None:
-                    self._activity.in_step_with_all = now
-            group.open.pop(key, None)
+            if peer is None:
+                self._seq += 1
+                operation = Operation(op, self._seq, start, dtype, shape, size, None)
+            else:
+                self._p2p_seq += 1
+                operation = Operation(op, self._p2p_seq, start, dtype, shape, size, peer)
+            if group.tracked and (work := args.work) is not None:
+                future = work.get_future_result()
+                end: list[int] = []
+                # This appends the time to `end` and runs no Python code. A Python frame on one of gloo's
+                # threads costs more than everything else here together.
+                future.add_done_callback(partial(next, map(end.append, _CLOCK)))
+                self._put((group, operation, future, end))
+            else:
+                self._put((group, operation, None, [time.time_ns()]))
         except Exception as error:
             self._guard.fail(error)
 
@@ -99,58 +93,84 @@ class CollectiveProbe(Probe):
     cost = "collectives are not shown"
 
     def attach(self) -> None:
-        self._events: Mailbox[Event] = Mailbox(self.hub.metrics, "collective_queue_full", 32768)
-        self._undo: dict[str, Any] = {}
-        for method in (_Hooks.before, _Hooks.after, _Hooks._finished):
-            hide(method)
+        self._issues: Mailbox[Issue] = Mailbox(self.hub.metrics, "collective_queue_full")
+        self._lock = threading.RLock()
+        self._open: list[Issue] = []
+        self._leaves: list[Leaf] = []
+        self._undo: dict[str, Callable[[], None]] = {}
+        hide(_Hooks.before)
+        hide(_Hooks.after)
         self.hub.on_group.append(self.guard(self._hook))
         self.hub.on_group_destroyed.append(self.guard(self._destroyed))
+        self.hub.activity.refreshers.append(self.guard(self._refresh))
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
-        sizes: dict[tuple[Group, str], list[int]] = defaultdict(list)
-        ended: dict[tuple[Group, str, str], list[tuple[Operation, int]]] = defaultdict(list)
-        for group, operation, end, timing in self._events.take():
-            if end:
-                ended[group, operation.op, timing].append((operation, end))
-            else:
-                sizes[group, operation.op].append(operation.bytes)
-        for (group, op), each in sizes.items():
-            operations.count(self.hub.metrics, group, op, len(each), sum(each))
-        leaves: list[Leaf] = []
-        for (group, op, timing), pairs in ended.items():
-            durations = [(end - operation.start) / 1e9 for operation, end in pairs]
-            operations.observe(self.hub.metrics, group, op, timing, durations)
-            leaves += [operations.leaf(group, operation, end, timing) for operation, end in pairs]
+        with self._lock:
+            self._refresh()
+            leaves, self._leaves = self._leaves, []
         return leaves
 
     def finish(self) -> None:
-        for group in list(self.hub.activity.groups.values()):
-            _let_callbacks_finish(group)
+        self._let_callbacks_finish(list(self.hub.activity.groups.values()))
         # Not with the patches, which a forked child undoes too: it must leave its parent's groups alone.
         for unregister in self._undo.values():
             unregister()
+
+    def _refresh(self) -> None:
+        with self._lock:
+            issues = list(self._issues.take())
+            sizes: dict[tuple[Group, str], list[int]] = defaultdict(list)
+            for group, operation, _, _ in issues:
+                sizes[group, operation.op].append(operation.bytes)
+                if group.tracked and operation.peer is None:
+                    group.last = operation
+            for (group, op), each in sizes.items():
+                operations.count(self.hub.metrics, group, op, len(each), sum(each))
+            if issues or self._open:
+                self._report_ended([*self._open, *issues])
+
+    def _report_ended(self, issues: list[Issue]) -> None:
+        activity = self.hub.activity
+        durations: dict[tuple[Group, str, str], list[float]] = defaultdict(list)
+        still_open = []
+        for issue in issues:
+            group, operation, future, end = issue
+            if not end:
+                still_open.append(issue)
+            elif future is None or future.value() == 0:  # A timeout is neither progress nor a duration.
+                timing = "enqueue" if future is None else "completion"
+                durations[group, operation.op, timing].append((end[0] - operation.start) / 1e9)
+                self._leaves.append(operations.leaf(group, operation, end[0], timing))
+        for (group, op, timing), each in durations.items():
+            operations.observe(self.hub.metrics, group, op, timing, each)
+            if timing == "completion":
+                activity.progress = time.monotonic()
+                if group.spans_world and op not in P2P:
+                    activity.in_step_with_all = activity.progress
+        self._open = still_open[-MAX_OPEN:]  # Each isend that nobody waits for stays open for good.
+        for group in {issue[0] for issue in issues if issue[0].tracked}:
+            group.open = dict(enumerate(issue[1] for issue in self._open if issue[0] is group))
 
     def _hook(self, group: Group, process_group: Any) -> None:
         # Device times exist only in the flight recorder, which then reports the whole group.
         if groups.has_hooks(process_group) and (group.backend == "gloo" or not flight_recorder.device_timing()):
             group.counted, group.tracked = True, group.backend == "gloo"
             seq = groups.operations_so_far(process_group) if group.tracked else 0
-            hooks = _Hooks(group, seq, self._events, self.hub.activity, self.guard)
+            hooks = _Hooks(group, seq, self._issues, self.guard)
             self._undo[group.name] = groups.register_hooks(group.name, process_group, hooks.before, hooks.after)
 
     def _destroyed(self, group: Group) -> None:
         self._undo.pop(group.name, None)
-        _let_callbacks_finish(group)
+        self._let_callbacks_finish([group])
 
+    def _let_callbacks_finish(self, ending: list[Group]) -> None:
+        """`work.wait()` returns before gloo's thread has run our callback, for which it needs the GIL.
 
-def _let_callbacks_finish(group: Group) -> None:
-    """`work.wait()` returns before gloo's thread has run our callback, for which it needs the GIL.
-
-    If the interpreter finalizes first, that thread aborts the process.
-    """
-    deadline = time.monotonic() + 0.1
-    while group.tracked and any(each.peer is None for each in group.open.copy().values()):
-        if time.monotonic() > deadline:
-            return
-        time.sleep(0.001)
-    time.sleep(0.001 if group.tracked else 0)
+        If the interpreter finalizes first, that thread aborts the process.
+        """
+        deadline = time.monotonic() + 0.1
+        waiting = any(group.tracked for group in ending)
+        while waiting and time.monotonic() < deadline:
+            self._refresh()
+            waiting = any(operation.peer is None for group in ending for operation in group.open.copy().values())
+            time.sleep(0.002)  # Also after the last callback, which the thread has yet to free.

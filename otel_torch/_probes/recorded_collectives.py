@@ -50,7 +50,7 @@ class RecordedCollectiveProbe(Probe):
             flight_recorder.switch_on()
         self.hub.on_group.append(self.guard(self._follow))
         self.hub.on_group_destroyed.append(self.guard(lambda group: self._refresh()))
-        self.hub.activity.refresh_groups = self.guard(self._refresh)
+        self.hub.activity.refreshers.append(self.guard(self._refresh))
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
         counting = self._counting and any(not group.counted for group in list(self.hub.activity.groups.values()))
@@ -105,19 +105,20 @@ class RecordedCollectiveProbe(Probe):
                 continue
             operation = entry.operation
             if operation.op not in P2P and number >= unread:
-                group.recorded_last = operation
+                group.last = operation
             if entry.retired:
-                group.recorded_open.pop(number, None)
+                group.open.pop(number, None)
             else:
                 unfinished.add(number)
-                group.recorded_open[number] = operation
+                group.open[number] = operation
             if self._counting and not group.counted and operation.start > self._attached:
                 if number >= unread:
                     sizes[group, operation.op].append(operation.bytes)
                 self._report(group, entry, first_sight=number >= unread)
-        for group in known.values():  # An entry that has left the ring can never be seen to finish.
+        for group in (each for each in known.values() if not each.tracked):
+            # An entry that has left the ring can never be seen to finish.
             for number in recorder.unfinished - unfinished:
-                group.recorded_open.pop(number, None)
+                group.open.pop(number, None)
         for (group, op), each in sizes.items():
             operations.count(self.hub.metrics, group, op, len(each), sum(each))
         recorder.unfinished = unfinished

@@ -57,13 +57,6 @@ class Group:
     tracked: bool = False  # Whether hooks see its operations finish. If not, the flight recorder does.
     open: dict[int, Operation] = field(default_factory=dict)
     last: Operation | None = None  # The latest collective.
-    recorded_open: dict[int, Operation] = field(default_factory=dict)
-    recorded_last: Operation | None = None
-
-    def position(self) -> tuple[Operation | None, list[Operation]]:
-        """The latest collective issued, and every operation that has not finished."""
-        last, unfinished = (self.last, self.open) if self.tracked else (self.recorded_last, self.recorded_open)
-        return last, list(unfinished.copy().values())
 
 
 class Activity:
@@ -81,7 +74,12 @@ class Activity:
         self.in_step_with_all = 0.0  # When a collective among all ranks last finished.
         # Set by the probes that know.
         self.open_waits: Callable[[], Iterable[tuple[str, float]] | None] = tuple
-        self.refresh_groups: Callable[[], object] = lambda: None
+        self.refreshers: list[Callable[[], object]] = []
+
+    def refresh_groups(self) -> None:
+        """Bring each group's `open` and `last` up to date."""
+        for refresh in self.refreshers:
+            refresh()
 
     def take_lease(self, seconds: float, reason: str, compile_id: str | None = None) -> Lease:
         lease = Lease(self, seconds, reason, compile_id)

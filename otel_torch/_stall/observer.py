@@ -82,7 +82,7 @@ class Observer:
         issued: dict[str, Issued] = {}
         unfinished: list[tuple[Group, Operation]] = []
         for group in activity.groups.copy().values():
-            last, operations = group.position()
+            last, operations = group.last, group.open.copy().values()
             if last is not None:
                 issued[group.name] = _issued(last)
             # On gloo an isend that nobody waits for stays open for good, and harms nobody.

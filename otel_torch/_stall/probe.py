@@ -62,7 +62,8 @@ class StallProbe(Probe):
             self._worker.stop(time.monotonic() + 0.25)
         self._use_store(None)
         # A collective that ends in a timeout can look like progress, and the process then dies of it.
-        if self._exit_at is None and not hasattr(sys, "last_value"):
+        if self._exit_at is None and not hasattr(sys, "last_value") and self._announced is not None:
+            self.hub.activity.refresh_groups()
             self._note_progress()
 
     def exit_if_aborting(self) -> None:
