@@ -93,8 +93,10 @@ class Benchmarks:
             show(f"{what}: on/off, {name}", [on[index] / off[index] for on, off in pairs])
 
     def step(self):
-        for tool, pairs in (("otel_torch", 21), ("control", 21), ("torchtel", 3), ("torch.profiler", 3)):
+        for tool, pairs in (("otel_torch", 51), ("control", 21), ("torchtel", 3), ("torch.profiler", 3)):
             self._show_pairs(f"MLP step, {tool}", self._result("step", tool, pairs))
+        for part, seconds in zip(("hooks", "other threads", "the step"), self._result("step_parts"), strict=True):
+            show(f"MLP step, CPU in {part}", [seconds * 1e6], "µs")
         show_ratios("MLP step", rounds(3, off=lambda: self._result("whole_process_step", "off"), traceml=self._traceml))
 
     def _traceml(self):
@@ -133,7 +135,6 @@ class Benchmarks:
             written[name] = size_of(job.folder / "out")
             return job.facts["result"]
 
-        cold("warm-up")
         results = rounds(
             4,
             off=lambda: cold("off"),

@@ -106,6 +106,21 @@ def step(tool, pairs):
     return alternate(tool, work, 600, pairs, model)
 
 
+def step_parts():
+    """Where a step's overhead goes. Unlike a ratio of whole steps, these stand clear of a shared machine's noise."""
+    pin()
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    hooks = {}
+    for tool in ("off", "otel_torch") * 5:
+        with switched_on(tool, None):
+            hooks[tool] = min(hooks.get(tool, 1), *(timed(optimizer.step, 100)[0] for _ in range(50)))
+    _, work = mlp(256, 32)
+    with switched_on("otel_torch", None):
+        own, everything = time.thread_time(), timed(work, 22_000)[1]
+        own = (time.thread_time() - own) / 22_000
+    return hooks["otel_torch"] - hooks["off"], everything - own, own
+
+
 def whole_process_step(tool):
     """For a tool that cannot be switched off again."""
     pin()
@@ -159,7 +174,7 @@ def guard(tool):
 
 
 def cold_compile():
-    model = torch.compile(torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0, batch_first=True))
+    model = torch.compile(torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.LayerNorm(64)))
     return timed(lambda: model(torch.randn(2, 16, 64)).sum().backward(), 1, otel_torch.flush)
 
 

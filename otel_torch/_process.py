@@ -53,6 +53,8 @@ def start_time() -> int:
 
 def _is_subprocess_of_a_job() -> bool:
     """Whether the parent is instrumented and gave us no rank of our own, as when inductor probes the CPU."""
+    if sys.argv[:1] != ["-c"] and not any(rank in os.environ for rank, _, _ in RANK_VARIABLES):
+        return False  # A script that a driver starts is a job of its own.
     parent = Path("/proc", str(os.getppid()))
     try:
         pairs = (os.fsdecode(entry).partition("=") for entry in (parent / "environ").read_bytes().split(b"\0"))

@@ -146,6 +146,32 @@ def test_a_stopped_rank_is_named_as_silent(hang, stopped):
     assert who(verdict_of(job, allowance=5)) == ("missing_ranks", [stopped], [1 - stopped], [stopped])
 
 
+def test_with_a_dead_store_each_waiting_rank_reports_what_it_knows(hang):
+    body = """
+    address = "127.0.0.1", int(os.environ["MASTER_PORT"])
+    server = rank == 0 and dist.TCPStore(*address, is_master=True, wait_for_workers=False)
+    dist.init_process_group("gloo", store=dist.TCPStore(*address), rank=rank, world_size=world)
+    dist.barrier()
+    del server
+    time.sleep(600) if rank == 2 else dist.all_reduce(x)
+    """
+    job = hang(body, ranks=3, joined=False)
+    eventually(lambda: len(job.telemetry.named("stall")) == 2)
+    assert sorted(map(who, job.telemetry.named("stall"))) == [("missing_ranks", [], [rank], []) for rank in (0, 1)]
+    assert ["the other ranks cannot be asked" in message for message in job.messages] == [True, True]
+
+
+def test_a_rank_that_holds_the_gil_is_silent_and_its_lease_speaks_for_it(hang):
+    body = """
+    import ctypes
+    with otel_torch.lease(60, "checkpoint") if rank == 1 else open(os.devnull):
+        time.sleep(1.4 * rank)
+        ctypes.PyDLL(None).sleep(600 * rank)
+    dist.all_reduce(x)
+    """
+    assert who(verdict_of(hang(body), allowance=5)) == ("compiling", [1], [0], [1])
+
+
 @pytest.mark.parametrize("torchrun", [True, None], ids=["torchrun", "rank 0 hosts the store"])
 def test_a_rank_that_is_late_for_the_rendezvous(hang, torchrun):
     body = """
@@ -205,8 +231,7 @@ def test_a_healthy_run_raises_no_alarm_and_is_never_aborted(hang):
         model(batch_of_512)
     dist.barrier()
     dist.destroy_process_group()
-    for _ in range(15 * rank):
-        otel_torch.heartbeat(), time.sleep(0.1)
+    time.sleep(3 * rank)
     """
     imports = (
         "import torch._dynamo; batch_of_512 = torch.ones(512, 512); otel_torch.instrument(); otel_torch.uninstrument()"

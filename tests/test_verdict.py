@@ -90,6 +90,7 @@ def test_with_nobody_waiting_it_takes_every_rank_to_be_idle():
     assert judge([*idle, absent(3, activity="dataloader")], 4, TIMEOUT).culprits == [3]
     assert isinstance(judge([*idle, absent(3, quiet=1)], 4, TIMEOUT), AllClear)
     assert isinstance(judge([*idle, absent(3, lease=COMPILING)], 4, TIMEOUT), AllClear)
+    assert judge(idle[:1], 2, TIMEOUT).culprits == [0]  # The other rank has finished.
     assert isinstance(judge([absent(0)], 1, TIMEOUT), AllClear)
 
 

@@ -1,8 +1,10 @@
 """Time spent waiting for a DataLoader's next batch."""
 
+import sys
 import threading
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from otel_torch import _names as names
@@ -10,8 +12,10 @@ from otel_torch._patch import Function
 from otel_torch._signals.hub import Probe
 from otel_torch._signals.metrics import Mailbox
 from otel_torch._signals.timeline import VISIBLE, Leaf
-from otel_torch._torch import training
+from otel_torch._torch import frames, training
 from otel_torch._torch.invisible import hide
+
+WORTH_A_LINE = 10 * VISIBLE  # Walking the stack takes some microseconds.
 
 
 class DataLoaderProbe(Probe):
@@ -19,7 +23,7 @@ class DataLoaderProbe(Probe):
     cost = "waits for input are not shown"
 
     def attach(self) -> None:
-        self._waits: Mailbox[tuple[int, int]] = Mailbox(self.hub.metrics, "dataloader_queue_full")
+        self._waits: Mailbox[tuple[int, int, frames.Line | None]] = Mailbox(self.hub.metrics, "dataloader_queue_full")
         self._first = True
         activity, guard, put = self.hub.activity, self.guard, self._waits.put
         loading = activity.loading
@@ -28,7 +32,14 @@ class DataLoaderProbe(Probe):
         @hide
         def fetched(start: int) -> None:
             activity.progress = time.monotonic()
-            put((start, time.time_ns()))
+            end = time.time_ns()
+            put(
+                (
+                    start,
+                    end,
+                    frames.users_line(frames.stack_of(sys._getframe())) if end - start >= WORTH_A_LINE else None,
+                )
+            )
 
         def wrap(original: Function) -> Function:
             def _next_data(*args: Any, **kwargs: Any) -> Any:
@@ -51,8 +62,12 @@ class DataLoaderProbe(Probe):
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
         waits = list(self._waits.take())
-        self.hub.metrics.observe(names.DATALOADER_DURATION, [(end - start) / 1e9 for start, end in waits])
-        return [Leaf(start, end, "dataloader") for start, end in waits if end - start >= VISIBLE]
+        self.hub.metrics.observe(names.DATALOADER_DURATION, [(end - start) / 1e9 for start, end, _ in waits])
+        return [
+            Leaf(start, end, "dataloader", partial(frames.attributes, line))
+            for start, end, line in waits
+            if end - start >= VISIBLE
+        ]
 
     def _wake(self) -> None:
         self._first = False

@@ -78,6 +78,7 @@ class ProcessGroupProbe(Probe):
                 listener(group)
             del known[group.name]
         if name is None:
+            self.hub.activity.trained = False  # Training is over, and the rest may take as long as it likes.
             for store_listener in self.hub.on_store:
                 store_listener(None)
 

@@ -130,7 +130,7 @@ class Timeline:
         steps = [*self._kept, *fresh]
         starts = [step.start for step in steps]
         for leaf in leaves:
-            if leaf.start >= current.start and current not in ended[-1:]:
+            if leaf.start >= current.start:
                 self._adopt(current, leaf)
             elif (index := bisect_right(starts, leaf.start)) and leaf.start < steps[index - 1].end:
                 self._adopt(steps[index - 1], leaf)

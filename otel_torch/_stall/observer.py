@@ -94,8 +94,6 @@ class Observer:
         waiting = self._waiting(*oldest) if oldest else None
         loading_since = min(activity.loading.copy().values(), default=None)
         loading_long = loading_since is not None and (time.time_ns() - loading_since) / 1e9 >= timeout
-        # An interpreter or notebook that has trained may wait for its user for as long as it likes.
-        interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
         doing = {
             "wait": wait is not None and (lease is None or wait.seconds >= min(timeout, quiet) / 2),
             "compile": lease is not None and lease.compile_id is not None,
@@ -110,13 +108,19 @@ class Observer:
             next(name for name, is_doing in doing.items() if is_doing),
             clean(line.file, 512),
             line.number,
-            loading_long or (activity.trained and not interactive),
+            loading_long or (activity.trained and not self._may_idle()),
             activity.rendezvous,
             issued,
             waiting,
             wait,
             lease,
         )
+
+    def _may_idle(self) -> bool:
+        """A notebook waits for its user, a pool's worker for a task, and a script that has ended for its threads."""
+        main = threading.main_thread()
+        ended = not main.is_alive() and self._activity.training_thread == main.ident
+        return ended or self._hub.identity.role == "worker" or hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
     def _waiting(self, group: Group, operation: Operation) -> Waiting:
         members = groups.members(group.name)

@@ -229,7 +229,9 @@ class _Job:
             return AllClear(self._timeout - quiet if quiet < self._timeout else self._timeout)
         places = Counter((state.file, state.line) for state in states)
         usual = places.most_common(1)[0][0]
-        odd = [s.rank for s in states if s.activity == "dataloader"] or self._silent
+        odd = [s.rank for s in states if s.activity == "dataloader"]
+        # A silent rank may simply have finished. It is to blame only if somebody may be waiting for it.
+        odd = odd or (self._silent if any(state.activity == "collective" for state in states) else [])
         odd = odd or [s.rank for s in states if (s.file, s.line) != usual and places[usual] > 1] or list(self._states)
         summary = f"no rank makes progress; {wording.ranks(odd, 'is', 'are')} {self._state_of(odd[0])}"
         return Verdict("no_progress", summary, quiet, True, odd)

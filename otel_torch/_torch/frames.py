@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from otel_torch import _names as names
+from otel_torch._text import Attributes
+
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
@@ -18,8 +21,15 @@ class Line(NamedTuple):
     number: int
     function: str
 
-    def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.number}"
+
+def attributes(line: Line | None) -> Attributes:
+    if line is None:
+        return {}
+    return {
+        names.CODE_FUNCTION: line.function,
+        names.CODE_FILE: line.file or None,
+        names.CODE_LINE: line.number or None,
+    }
 
 
 def is_torch(file: str) -> bool:

@@ -73,6 +73,13 @@ class Process:
     def rank(self) -> int | None:
         return self.identity.get(names.RANK)
 
+    def input_line(self) -> tuple[str | None, int | None]:
+        """The file and line of the longest wait for a batch among the sampled steps."""
+        spans = (span for trace in self.traces for span in trace.spans.values() if span.name == "dataloader")
+        longest = max(spans, key=lambda span: span.seconds, default=None)
+        attributes = longest.attributes if longest else {}
+        return attributes.get(names.CODE_FILE), attributes.get(names.CODE_LINE)
+
     def add_span(self, span: Span, kind: str) -> bool:
         """False for a repeat: an exporter's retry, or a copy of a file."""
         attributes = span.attributes

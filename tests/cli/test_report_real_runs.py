@@ -11,6 +11,8 @@ from harness import CASES, free_port, line_of
 from stack.servers import Servers
 from telemetry import Telemetry
 
+pytestmark = pytest.mark.serial
+
 # Importing torch costs more than all the training, so one pair of ranks records several jobs in turn.
 FIVE_JOBS = """
 import gc, os, time
@@ -43,7 +45,7 @@ for cause in ("healthy", "input", "compute", "compile", "gc"):
     dist.barrier()
     os.environ.update(OTEL_TORCH_DIR=f"{root}/{cause}", OTEL_TORCH_JOB_ID=cause)
     otel_torch.instrument()
-    for step, batch in enumerate(torch.utils.data.DataLoader(Samples(), batch_size=None)):
+    for step, batch in enumerate(torch.utils.data.DataLoader(Samples(), batch_size=None)):  # LOOP
         loss = model(batch).sum()
         time.sleep(0.17 if late and cause == "compute" else 0.02)
         if late and cause == "gc":
@@ -79,6 +81,7 @@ def test_the_top_finding_names_the_straggler_and_its_cause(jobs, cause):
     top, *rest = findings(jobs / cause)
     assert (top["kind"], top["rank"], top["cause"]) == ("straggler", 1, cause)
     assert {found["kind"] for found in rest} == ({"recompile"} if cause == "compile" else set())
+    assert cause != "input" or top["line"] == line_of(top["file"], "LOOP")
     if cause in ("input", "compute"):
         assert top["seconds"] == pytest.approx(11 * 0.15, rel=0.3)
 

@@ -5,7 +5,7 @@ import re
 from otel_torch import _names as names
 from otel_torch._text import Attributes
 from otel_torch._torch import compile_facts as facts
-from otel_torch._torch.frames import Line, users_line
+from otel_torch._torch import frames
 
 REDACTED = "[redacted]"
 
@@ -27,18 +27,8 @@ def cache_state(events: set[tuple[str, str]]) -> str | None:
     return next((state for state in ("miss", "bypass") if ("autograd", state) in events), None)
 
 
-def line_attributes(line: Line | None) -> Attributes:
-    if line is None:
-        return {}
-    return {
-        names.CODE_FUNCTION: line.function,
-        names.CODE_FILE: line.file or None,
-        names.CODE_LINE: line.number or None,
-    }
-
-
 def subject_attributes(subject: facts.Subject | None) -> Attributes:
-    return {**line_attributes(subject.line), names.COMPILE_MODULE: subject.module} if subject else {}
+    return {**frames.attributes(subject.line), names.COMPILE_MODULE: subject.module} if subject else {}
 
 
 def record_attributes(record: facts.Record, redact: bool) -> Attributes:
@@ -52,7 +42,7 @@ def record_attributes(record: facts.Record, redact: bool) -> Attributes:
 
 
 def break_attributes(graph_break: facts.GraphBreak, redact: bool) -> Attributes:
-    line = users_line(graph_break.stack)
+    line = frames.users_line(graph_break.stack)
     origin = graph_break.stack[-1] if graph_break.stack else None
     return {
         names.BREAK_REASON: _break_reason(graph_break.reason, redact),
@@ -60,7 +50,7 @@ def break_attributes(graph_break: facts.GraphBreak, redact: bool) -> Attributes:
         names.BREAK_TYPE: graph_break.type or (REDACTED if redact else re.split(r"\. |\n", graph_break.reason)[0]),
         names.BREAK_URL: graph_break.url,
         names.BREAK_ORIGIN: f"{origin.file}:{origin.number}" if origin and origin != line else None,
-        **line_attributes(line),
+        **frames.attributes(line),
     }
 
 

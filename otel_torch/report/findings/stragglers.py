@@ -139,8 +139,9 @@ def _finding(cause: str, worst: Process, late: list[Process], what: str, seconds
     also = [rank for rank in ranks if rank != worst.rank]
     summary = f"Rank {worst.rank} {what}." + (f" Also late for this reason: {wording.ranks(also)}." if also else "")
     evidence = f"Rank {worst.rank} runs on {host}" if host else None
+    file, line = worst.input_line() if cause == "input" else (None, None)
     return Finding(
-        "straggler", summary, seconds, _ADVICE[cause], rank=worst.rank, ranks=ranks, cause=cause, evidence=evidence
+        "straggler", summary, seconds, _ADVICE[cause], worst.rank, ranks, cause, file=file, line=line, evidence=evidence
     )
 
 

@@ -135,4 +135,5 @@ def _input_bound(job: Job) -> Iterator[Finding]:
                 f"The job waits {duration(seconds / count)} a step for input, "
                 f"{min(1.0, seconds / total):.0%} of its step time."
             )
-            yield Finding("slow_wait", summary, seconds, INPUT_ADVICE, cause="input", count=count)
+            file, line = max(job.processes, key=lambda process: process.steps).input_line()
+            yield Finding("slow_wait", summary, seconds, INPUT_ADVICE, cause="input", count=count, file=file, line=line)
