@@ -127,6 +127,10 @@ class Benchmarks:
             for name, index in (("wall", WALL), ("CPU", CPU)):
                 show(f"  {name} added", [(on[index] - off[index]) * 1e6 for on, off in pairs], "µs")
 
+    def collective_parts(self):
+        for part, seconds in self._result("collective_parts", ranks=1).items():
+            show(f"all_reduce, 1 rank, CPU with {part}", [seconds * 1e6], "µs")
+
     def compile(self):
         written = {}
 

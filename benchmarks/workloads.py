@@ -153,6 +153,28 @@ def distributed(kind, tool, pairs):
     return results
 
 
+def collective_parts():
+    """What torch's hooks cost before the plugin does anything in them."""
+    otel_torch.instrument(), otel_torch.uninstrument()
+    dist.init_process_group("gloo")
+    group, tensor = dist.group.WORLD, torch.ones(4)
+
+    def cpu():
+        return sorted(timed(lambda: dist.all_reduce(tensor), 4000)[1] for _ in range(5))[2]
+
+    parts = {"no hooks": cpu()}
+    with switched_on("otel_torch", None):
+        parts["the plugin"] = cpu()
+    if hasattr(group, "register_pre_hook"):
+        group.register_pre_hook(1, lambda args: None)
+        group.register_post_hook(1, lambda args: None)
+        parts["empty hooks"] = cpu()
+        group.register_post_hook(2, lambda args: args.work.get_future_result().add_done_callback(id))
+        parts["an empty callback"] = cpu()
+    time.sleep(0.2)
+    return parts
+
+
 def guard(tool):
     pin()
     counter = torch.monitor._WaitCounter("benchmark")

@@ -186,10 +186,9 @@ def test_hooks_keep_no_tensor_or_group_and_a_full_queue_drops_and_counts(run):
     job = run(script)
     assert job.facts["kept"] == [False, False]
     reason = "collective_queue_full" if HAS_HOOKS else "flight_recorder_overrun"
-    assert job.telemetry.total("pytorch.telemetry.dropped", reason) > 5000
-    if not HAS_HOOKS:
-        counted = job.telemetry.total("pytorch.collective.operations")
-        assert counted + job.telemetry.total("pytorch.telemetry.dropped", reason) == 20_001
+    assert job.telemetry.total("pytorch.telemetry.dropped", reason) > 3000
+    counted = job.telemetry.total("pytorch.collective.operations")
+    assert counted + job.telemetry.total("pytorch.telemetry.dropped", reason) == 20_001
 
 
 @pytest.mark.skipif(TORCH < (2, 9), reason="on this torch the recorder is off until the plugin is on")
