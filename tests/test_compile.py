@@ -40,7 +40,7 @@ def test_a_logging_call_is_one_graph_break_and_fails_under_fullgraph(run):
         job.line("GRAPH BREAK"),
     )
     assert "ogg" in graph_break["pytorch.graph_break.type"]
-    assert "Explanation" in graph_break["pytorch.graph_break.reason"]
+    assert "not supported" in graph_break["pytorch.graph_break.reason"]
     assert TORCH < (2, 9) or graph_break["pytorch.graph_break.url"].startswith("https://")
     first, resumed, strict = telemetry.compiles()
     assert telemetry.parent(graph_break) is first
