@@ -50,6 +50,19 @@ class Otlp:
         """The endpoint without the credentials that a URL may hold."""
         return re.sub(r"//[^/]*@", "//", self.endpoint).partition("?")[0]
 
+    @property
+    def advice(self) -> str:
+        """What to try when the endpoint takes no data."""
+        port = urlsplit(self.endpoint).port
+        if (port, self.protocol) == (4317, HTTP):
+            return "4317 is the gRPC port: use 4318, or set OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
+        if (port, self.protocol) == (4318, GRPC):
+            return f"4318 is the HTTP port: use 4317, or set OTEL_EXPORTER_OTLP_PROTOCOL={HTTP}"
+        return (
+            f"check the collector, OTEL_EXPORTER_OTLP_ENDPOINT and OTEL_EXPORTER_OTLP_PROTOCOL (now {self.protocol}), "
+            "or set OTEL_TORCH_DIR to write files"
+        )
+
 
 @dataclass(frozen=True)
 class Route:

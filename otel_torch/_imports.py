@@ -75,9 +75,16 @@ class _Loader:
         module.__loader__ = module.__spec__.loader = self._loader
         start = time.time_ns()
         self._loader.exec_module(module)
+        self._imported(module, start)
+
+    def _imported(self, module: Any, start: int) -> None:
         timings[self._name] = (start, time.time_ns())
         for callback in _waiting.pop(self._name, ()):
             callback(module)
 
 
 _FINDER = _Finder()
+
+# What an import in the job runs: code that passes on to the job's own finders and loaders, and code that does not.
+PASSING_ON = (_Finder.find_spec, _Loader.__init__, _Loader.__getattr__, _Loader.exec_module)
+OWN = (_Loader._imported,)

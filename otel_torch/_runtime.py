@@ -16,7 +16,7 @@ from opentelemetry.metrics import MeterProvider
 from opentelemetry.trace import TracerProvider
 
 import otel_torch
-from otel_torch import _config, _identity, _process
+from otel_torch import _config, _identity, _imports, _process
 from otel_torch import _names as names
 from otel_torch._export.providers import Providers
 from otel_torch._guard import Guard, warn_once
@@ -93,9 +93,9 @@ class Runtime:
         self._probes: list[Probe] = [p for p in (*probes, ProcessGroupProbe(hub, forked)) if p.name not in off]
 
     def attach(self) -> None:
-        invisible.hide_all(
-            otel_torch.flush, otel_torch.heartbeat, otel_torch.lease.__enter__, otel_torch.lease.__exit__
-        )
+        api = (otel_torch.flush, otel_torch.heartbeat, otel_torch.lease.__enter__, otel_torch.lease.__exit__)
+        invisible.hide_all(*api, *_imports.OWN, _after_fork, _finalize_with_multiprocessing, _at_multiprocessing_exit)
+        invisible.hide_all(*_imports.PASSING_ON, callees=False)
         for probe in self._probes:
             probe.guard(probe.attach)()
         self._register_exit()
@@ -271,7 +271,12 @@ def _install_process_hooks() -> None:
 
 
 def _finalize_with_multiprocessing(*_: object) -> None:
-    multiprocessing.util.Finalize(None, lambda: current._at_exit() if current else None, exitpriority=-100)
+    multiprocessing.util.Finalize(None, _at_multiprocessing_exit, exitpriority=-100)
+
+
+def _at_multiprocessing_exit() -> None:
+    if current is not None:
+        current._at_exit()
 
 
 def _after_fork() -> None:

@@ -111,6 +111,20 @@ def test_losses_and_dynamos_counts_are_the_same_without_the_plugin(job, run):
         assert job.facts[f"results{rank}"] == plain.facts[f"results{rank}"]
 
 
+def test_two_torchrun_nodes_agree_on_one_job_and_one_trace(start):
+    script = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    dist.barrier()
+    dist.destroy_process_group()
+    """
+    port = free_port()
+    nodes = [start(script, ranks=1, port=port, torchrun=["--nnodes=2", f"--node-rank={node}"]) for node in (0, 1)]
+    startups = [span for node in nodes for span in node.wait().telemetry.named("startup")]
+    assert [(span.rank, span["pytorch.local_rank"]) for span in startups] == [(0, 0), (1, 0)]
+    assert len({(span.trace, span["pytorch.job.id"]) for span in startups}) == 1
+
+
 SPAWNED = """
 import sys
 import torch, torch.distributed as dist, torch.multiprocessing as mp

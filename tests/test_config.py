@@ -6,7 +6,6 @@ import pytest
 
 from otel_torch import _config
 from otel_torch._config import load
-from otel_torch._export.network import advice
 
 
 def test_defaults():
@@ -97,7 +96,7 @@ def test_a_bad_endpoint_sends_nothing_anywhere(given):
 )
 def test_the_other_protocols_port_is_named_as_the_cause(port, protocol, fix):
     config = load({"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://host:{port}", "OTEL_EXPORTER_OTLP_PROTOCOL": protocol})
-    assert fix in advice(config.traces.otlp)
+    assert fix in config.traces.otlp.advice
 
 
 def test_secrets_are_never_shown():

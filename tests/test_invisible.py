@@ -1,9 +1,14 @@
 """The job is the same with the plugin on and off."""
 
 import re
+from pathlib import Path
 
 import pytest
 from harness import run as run_in
+
+import otel_torch
+
+PACKAGE = Path(otel_torch.__file__).parent
 
 SCRIPT = """
 import contextlib, hashlib, logging, random
@@ -112,3 +117,55 @@ def test_steps_are_counted_with_a_compiled_optimizer_and_a_compiled_whole_step(j
     telemetry = jobs[0].telemetry
     assert telemetry.total("pytorch.step.duration") == 3 + 5 + 4 + 3
     assert telemetry.total("pytorch.dataloader.duration") == 3 + 5
+
+
+# Whatever runs eagerly below a compiled function is offered to Dynamo, and each frame that it takes uses up an id.
+AFTER_A_BREAK = """
+import importlib, os, sys
+import torch, torch.distributed as dist
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from torch._dynamo.convert_frame import CatchErrorsWrapper
+from torch.utils.data import DataLoader
+import otel_torch
+
+tracers, reader = TracerProvider(), InMemoryMetricReader()
+otel_torch.instrument(tracers, MeterProvider([reader]))
+tracer, offer = tracers.get_tracer("job"), CatchErrorsWrapper.__call__
+
+def note(self, frame, *args, **kwargs):
+    with open("offered", "a") as offered:  # A file, since forked workers write too.
+        print(frame.f_code.co_filename, frame.f_code.co_name, file=offered)
+    return offer(self, frame, *args, **kwargs)
+CatchErrorsWrapper.__call__ = note
+
+os.makedirs("torchdata")
+for module in ("fresh.py", "torchdata/stateful_dataloader.py"):
+    with open(module, "w") as source:
+        source.write("(lambda: None)()")
+importlib.invalidate_caches()
+
+def everything():
+    importlib.import_module("fresh")
+    importlib.import_module("torchdata.stateful_dataloader")
+    dist.init_process_group("gloo")
+    group = dist.new_group()
+    dist.all_reduce(torch.ones(1), group=group)
+    dist.destroy_process_group(group)
+    span = tracer.start_span("own")
+    span.end(), span.end()  # The second time, the SDK logs a warning.
+    reader.get_metrics_data()
+    list(DataLoader(range(2), num_workers=1, multiprocessing_context="fork"))
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    dist.destroy_process_group()
+
+torch.compile(lambda: torch.compiler.disable(everything, recursive=False)(), backend="eager")()
+"""
+
+
+def test_no_frame_of_ours_is_offered_to_dynamo_after_a_graph_break(run):
+    offered = (run(AFTER_A_BREAK, ranks=1).folder / "offered").read_text().splitlines()
+    for witness in ("fresh.py", "stateful_dataloader.py", "sdk/trace", "sdk/metrics", "_utils/worker.py"):
+        assert any(witness in frame for frame in offered), witness
+    assert [frame for frame in offered if frame.startswith(str(PACKAGE))] == []

@@ -2,9 +2,11 @@
 
 import ast
 import re
+import subprocess
+import sys
 
 import pytest
-from harness import ROOT
+from harness import ROOT, environment
 
 from otel_torch import _config, _names
 
@@ -48,6 +50,12 @@ def test_only_the_torch_package_imports_torch_and_the_report_imports_no_sdk():
         roots = {name.split(".")[0] for name in imports_of(path)}
         assert "torch" not in roots or parts_of(path)[0] in ("_torch", "_commands"), path
         assert "opentelemetry" not in roots or parts_of(path)[0] != "report", path
+
+
+def test_no_command_imports_torch_even_indirectly():
+    commands = ", ".join(f"otel_torch._commands.{name}" for name in ("run", "report", "send", "doctor"))
+    code = f"import sys, otel_torch.cli, {commands}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
 
 
 def test_the_reference_lists_exactly_the_codes_variables():

@@ -23,7 +23,6 @@ from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
 
 from otel_torch import __version__, _config
-from otel_torch._export.network import advice
 from otel_torch.report.wording import first_line
 
 SIGNALS = ("traces", "metrics")
@@ -79,7 +78,7 @@ class Endpoint:
             if isinstance(reason, (ssl.SSLError, FileNotFoundError)):
                 raise Refused(self._safe(reason), _TLS) from None
             dropped = isinstance(reason, ConnectionResetError)
-            raise Refused(self._safe(reason), advice(self._otlp), retry_after=0 if dropped else None) from None
+            raise Refused(self._safe(reason), self._otlp.advice, retry_after=0 if dropped else None) from None
         partial = response.partial_success
         rejected = partial.rejected_spans if self._signal == "traces" else partial.rejected_data_points
         return rejected, self._safe(partial.error_message)
@@ -121,7 +120,7 @@ class Endpoint:
                 wait = error.headers.get("Retry-After", "")
                 raise Refused(
                     self._safe(f"HTTP {error.code} {error.reason}"),
-                    _CREDENTIALS if error.code in (401, 403) else advice(self._otlp),
+                    _CREDENTIALS if error.code in (401, 403) else self._otlp.advice,
                     retry_after=(int(wait) if wait.isdecimal() else 0) if error.code in (429, 502, 503, 504) else None,
                     unsupported=error.code in (404, 405, 501),
                 ) from None
@@ -151,7 +150,7 @@ class Endpoint:
             busy = code in ("RESOURCE_EXHAUSTED", "ABORTED") or (code == "UNAVAILABLE" and "connect" not in details)
             raise Refused(
                 self._safe(f"{code}: {details}"),
-                _CREDENTIALS if code in ("UNAUTHENTICATED", "PERMISSION_DENIED") else advice(self._otlp),
+                _CREDENTIALS if code in ("UNAUTHENTICATED", "PERMISSION_DENIED") else self._otlp.advice,
                 retry_after=0 if busy else None,
                 unsupported=code == "UNIMPLEMENTED",
             ) from None

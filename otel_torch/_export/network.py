@@ -11,9 +11,10 @@ import threading
 from typing import Any
 from urllib.parse import urlsplit
 
-from otel_torch._config import GRPC, HTTP, Otlp
+from otel_torch._config import GRPC, Otlp
 from otel_torch._patch import Patches
 from otel_torch._text import clean
+from otel_torch._torch.invisible import hide_all
 
 _MODULES = {"traces": ("trace_exporter", "OTLPSpanExporter"), "metrics": ("metric_exporter", "OTLPMetricExporter")}
 _JITTER_MODULES = ("opentelemetry.exporter.otlp.common.http", "opentelemetry.exporter.otlp.proto.grpc.exporter")
@@ -60,6 +61,7 @@ class NetworkExporter:
         module = f"opentelemetry.exporter.otlp.proto.{transport}.{module}"
         self._make = getattr(importlib.import_module(module), name)
         self._exporter: Any = None
+        hide_all(_capture, _Jitter.__getattr__)  # The job's own requests and exporters run these too.
         for name in (module, *_JITTER_MODULES, *_LOGGERS):
             logger = logging.getLogger(name)
             logger.addFilter(_capture)
@@ -92,15 +94,3 @@ class NetworkExporter:
         for secret in filter(None, (*self._otlp.headers.values(), parts.password, parts.query)):
             text = text.replace(secret, "***")
         return clean(text, 400)
-
-
-def advice(otlp: Otlp) -> str:
-    port = urlsplit(otlp.endpoint).port
-    if (port, otlp.protocol) == (4317, HTTP):
-        return "4317 is the gRPC port: use 4318, or set OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
-    if (port, otlp.protocol) == (4318, GRPC):
-        return f"4318 is the HTTP port: use 4317, or set OTEL_EXPORTER_OTLP_PROTOCOL={HTTP}"
-    return (
-        f"check the collector, OTEL_EXPORTER_OTLP_ENDPOINT and OTEL_EXPORTER_OTLP_PROTOCOL (now {otlp.protocol}), "
-        "or set OTEL_TORCH_DIR to write files"
-    )

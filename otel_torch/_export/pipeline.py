@@ -26,8 +26,10 @@ from otel_torch._patch import Patches
 from otel_torch._signals.hub import Hub
 from otel_torch._signals.metrics import Snapshot
 from otel_torch._signals.scopes import Scopes
+from otel_torch._signals.spans import ProcessorGuard
 from otel_torch._storage import file_name
 from otel_torch._text import Attributes
+from otel_torch._torch.invisible import hide_all
 
 SPAN_QUEUE = 4096
 SPAN_BATCH = 256
@@ -49,6 +51,7 @@ class Pipeline:
         parts = (described["service.name"], described["host.name"], os.getpid(), os.urandom(4).hex())
         self._stem = hub.config.directory and os.path.join(hub.config.directory, "-".join(map(file_name, parts)))
 
+        hide_all(ProcessorGuard.filter)
         hub.spans.extra_attributes = self._identity if providers.tracer else self._late_identity
         if providers.tracer:
             _watch_application_spans(providers.tracer, hub.scopes)
@@ -165,7 +168,7 @@ class Pipeline:
                 from otel_torch._export import network
 
                 exporter = network.NetworkExporter(signal, route.otlp, self._patches)
-                outage = Outage(f"export to {route.otlp.shown}", network.advice(route.otlp), exporter.explain)
+                outage = Outage(f"export to {route.otlp.shown}", route.otlp.advice, exporter.explain)
                 return exporter, self._outages.setdefault(urlsplit(route.otlp.endpoint).netloc, outage)
         return None
 
@@ -217,6 +220,7 @@ def _watch_application_spans(provider: trace.TracerProvider, scopes: Scopes) -> 
     if isinstance(provider, TracerProvider):
         # The SDK cannot remove a processor, so each provider gets one for good.
         if provider not in _watchers:
+            hide_all(_ApplicationSpans.on_start, _ApplicationSpans.on_end, _ApplicationSpans.force_flush)
             _watchers[provider] = _ApplicationSpans(scopes)
             provider.add_span_processor(_watchers[provider])
         _watchers[provider].scopes = scopes

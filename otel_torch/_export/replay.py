@@ -13,6 +13,7 @@ from otel_torch import _names as names
 from otel_torch._guard import Guard
 from otel_torch._signals.metrics import Distribution, Series, Snapshot
 from otel_torch._text import Attributes
+from otel_torch._torch.invisible import hide_all
 
 MAX_REPLAY_SECONDS = 5.0
 
@@ -36,6 +37,7 @@ class Replay:
         self._added: dict[Series, float] = {}
         self._histograms = {}
         self._counters = {}
+        hide_all(Replay._observe)
         first = True
         for metric in names.METRICS:
             described = (metric.unit, metric.description)

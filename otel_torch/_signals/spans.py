@@ -35,7 +35,7 @@ class Ids(threading.local):
         return True
 
 
-class _ProcessorGuard(threading.local):
+class ProcessorGuard(threading.local):
     """Around each call into a tracer. The SDK logs a processor's traceback for every span; we warn once."""
 
     inside = False
@@ -61,7 +61,7 @@ class Spans:
     def __init__(self) -> None:
         self._ids = Ids()
         self._tracer: trace.Tracer = trace.NoOpTracer()
-        self._guard = _ProcessorGuard()
+        self._guard = ProcessorGuard()
         # Job and rank, where the resource does not hold them.
         self.extra_attributes: Callable[[], Attributes] = dict
 

@@ -16,6 +16,7 @@ import torch
 from otel_torch._guard import Guard
 from otel_torch._patch import Function, Patches
 from otel_torch._signals.activity import Group
+from otel_torch._torch.invisible import hide_all
 
 _HOOK_ID = 0x07E17012C4
 
@@ -36,15 +37,23 @@ def attach(patches: Patches, guard: Guard, listener: Listener) -> None:
     c10d = torch.distributed.distributed_c10d
     signature = inspect.signature(c10d._new_process_group_helper)
 
+    def install(name: str, wrap: Callable[[Function], Function], *observers: Function) -> None:
+        # A group may be made below a compiled function, and Dynamo raises if it traces our look at one.
+        patches.wrap(c10d, name, wrap)
+        hide_all(getattr(c10d, name), callees=False)
+        hide_all(*observers)
+
     def before(name: str, observer: Function) -> None:
+        observe = guard(observer)
+
         def wrap(original: Function) -> Function:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
-                guard(observer)(*args, **kwargs)
+                observe(*args, **kwargs)
                 return original(*args, **kwargs)
 
             return wrapper
 
-        patches.wrap(c10d, name, wrap)
+        install(name, wrap, observe)
 
     def rendezvous(url: str, rank: int = -1, world_size: int = -1, **options: Any) -> None:
         parts = urlsplit(url)
@@ -68,6 +77,8 @@ def attach(patches: Patches, guard: Guard, listener: Listener) -> None:
             listener.joining(given["group_rank"], given["group_size"], given["store"])
         return default
 
+    set_up = guard(listener.set_up)
+
     def wrap_helper(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             start = time.time_ns()
@@ -75,7 +86,7 @@ def attach(patches: Patches, guard: Guard, listener: Listener) -> None:
             try:
                 return original(*args, **kwargs)
             finally:
-                guard(listener.set_up)(bool(default), start)
+                set_up(bool(default), start)
 
         return wrapper
 
@@ -83,7 +94,7 @@ def attach(patches: Patches, guard: Guard, listener: Listener) -> None:
     before("_register_process_group", lambda name, group: listener.created(describe(name, group), group))
     before("_unregister_process_group", listener.destroyed)
     before("_unregister_all_process_groups", lambda: listener.destroyed(None))
-    patches.wrap(c10d, "_new_process_group_helper", wrap_helper)
+    install("_new_process_group_helper", wrap_helper, is_default, set_up)
 
 
 def adopt_existing(listener: Listener) -> None:

@@ -37,7 +37,8 @@ def hide(function: F, callees: bool = True) -> F:
     return function
 
 
-def hide_all(*functions: Callable[..., Any]) -> None:
-    with Guard("hiding from Dynamo", "heartbeat() and lease() may be traced in compiled code"):
+def hide_all(*functions: Callable[..., Any], callees: bool = True) -> None:
+    """For code that belongs to no probe, and should go on even if it cannot be hidden."""
+    with Guard("hiding from Dynamo", "the plugin's own functions may be traced in compiled code"):
         for function in functions:
-            hide(function)
+            hide(function, callees)
