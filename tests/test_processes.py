@@ -105,3 +105,16 @@ def test_a_sudden_death_is_the_same_and_loses_only_the_last_moments(start, death
         job.processes[0].send_signal(death)
     telemetry = job.wait(code=-death if death else 7).telemetry
     assert (len(telemetry.named("wait work")), telemetry.total("pytorch.wait_counter.duration", "work")) == (1, 1)
+
+
+def test_a_signal_that_the_job_has_blocked_waits_for_it(run, receiver):
+    script = """
+    import os, signal, time, torch, otel_torch
+    otel_torch.flush()
+    blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.2)
+    fact(blocked_before=list(blocked_before), received=signal.sigwait([signal.SIGTERM]))
+    """
+    job = run(script, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url)
+    assert job.facts == {"blocked_before": [], "received": signal.SIGTERM}

@@ -11,6 +11,7 @@ from opentelemetry import context
 from otel_torch._guard import say
 from otel_torch._signals.metrics import Mailbox, Metrics
 from otel_torch._text import describe_error
+from otel_torch._worker import start_thread
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ class Sender(Generic[T]):
         self._flushes: deque[threading.Event] = deque()
         self._stopping = False
         # Started now, because some Python versions refuse new threads at exit.
-        threading.Thread(target=self._run, name="otel_torch-export", daemon=True).start()
+        start_thread("export", self._run)
 
     def put(self, item: T) -> None:
         self._queue.put(item)

@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from otel_torch._stall.observer import Observer
 from otel_torch._stall.verdict import NOTICE, is_troubled, judge_alone
 from otel_torch._torch import groups
 from otel_torch._torch.store import Store, hosted_by_launcher
-from otel_torch._worker import Worker
+from otel_torch._worker import Worker, start_thread
 
 TICK = 0.25
 SUSPENDED = 3.0  # A tick this late means that the process itself was not running.
@@ -186,7 +185,7 @@ class StallProbe(Probe):
             if loudly:
                 say(f"ending the job with exit code {ABORT_EXIT_CODE}, because OTEL_TORCH_STALL_ACTION=abort")
             # On a thread, because the stuck one may hold the stream's lock.
-            threading.Thread(target=self.guard(lambda: sys.stdout.flush()), daemon=True).start()
+            start_thread("stdout", self.guard(lambda: sys.stdout.flush()))
             self._close()
         finally:
             self.exit_if_aborting()
