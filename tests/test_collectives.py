@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-dist.init_process_group("gloo")
+dist.init_process_group("gloo")  # joins
 rank = dist.get_rank()
 torch.manual_seed(0)
 losses = []
@@ -101,6 +101,7 @@ def test_startup_is_one_trace_and_the_launcher_is_no_rank(job):
     assert sorted(span.name for span in startups) == ["startup rank 0", "startup rank 1"]
     assert len({(span.trace, span["pytorch.job.id"], span["pytorch.world_size"]) for span in startups}) == 1
     assert all("init_process_group" in [child.name for child in telemetry.children(span)] for span in startups)
+    assert [span["code.line.number"] for span in telemetry.named("init_process_group")] == [job.line("joins")] * 2
     roles = {(point["pytorch.process.role"], point.rank) for point in telemetry.points}
     assert roles == {("launcher", None), ("rank", 0), ("rank", 1)}
 

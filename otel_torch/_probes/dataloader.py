@@ -1,6 +1,5 @@
 """Time spent waiting for a DataLoader's next batch."""
 
-import sys
 import threading
 import time
 from collections.abc import Iterable
@@ -33,13 +32,7 @@ class DataLoaderProbe(Probe):
         def fetched(start: int) -> None:
             activity.progress = time.monotonic()
             end = time.time_ns()
-            put(
-                (
-                    start,
-                    end,
-                    frames.users_line(frames.stack_of(sys._getframe())) if end - start >= WORTH_A_LINE else None,
-                )
-            )
+            put((start, end, frames.callers_line() if end - start >= WORTH_A_LINE else None))
 
         def wrap(original: Function) -> Function:
             def _next_data(*args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from otel_torch import _identity
@@ -13,7 +14,7 @@ from otel_torch._signals.activity import Group
 from otel_torch._signals.hub import Hub, Probe
 from otel_torch._signals.metrics import Mailbox
 from otel_torch._signals.timeline import Leaf
-from otel_torch._torch import groups
+from otel_torch._torch import frames, groups
 from otel_torch._torch.store import Store
 
 
@@ -62,7 +63,8 @@ class ProcessGroupProbe(Probe):
     def set_up(self, default: bool, start: int) -> None:
         start, self._rendezvous = self._rendezvous or start, None
         self.hub.activity.rendezvous = False
-        self._set_ups.put(Leaf(start, time.time_ns(), "init_process_group" if default else "new_group"))
+        name = "init_process_group" if default else "new_group"
+        self._set_ups.put(Leaf(start, time.time_ns(), name, partial(frames.attributes, frames.callers_line())))
 
     def created(self, group: Group, process_group: Any) -> None:
         for listener in self.hub.on_group:

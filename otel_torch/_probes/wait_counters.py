@@ -1,6 +1,9 @@
 """Wait counters as metrics, and slow waits as spans."""
 
+import time
+from collections import deque
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from otel_torch import _names as names
 from otel_torch._guard import warn_once
@@ -8,7 +11,15 @@ from otel_torch._native import backend
 from otel_torch._signals.hub import Probe
 from otel_torch._signals.metrics import Distribution, Labels, Value
 from otel_torch._signals.timeline import Leaf, RateLimit
-from otel_torch._torch import wait_counters
+from otel_torch._torch import frames, wait_counters
+
+
+class _Glance(NamedTuple):
+    """Where each thread was at some moment between two times. The C side knows a wait's thread, but no line."""
+
+    start: int
+    end: int
+    lines: dict[int, frames.Line | None]
 
 
 class WaitCounterProbe(Probe):
@@ -18,6 +29,8 @@ class WaitCounterProbe(Probe):
     def attach(self) -> None:
         self._slow: list[backend.SlowWait] = []
         self._limit = RateLimit(200, 2)
+        self._glances: deque[_Glance] = deque(maxlen=2)  # The latest may come just after the wait's end.
+        self._next_glance = 0.0
         try:
             self._backend = backend.load()
         except OSError as error:
@@ -46,8 +59,24 @@ class WaitCounterProbe(Probe):
                 continue
             parent = hub.scopes.innermost(wait.thread, wait.start, wait.end) or hub.timeline.place_wait(wait.start)
             name = f"wait {wait_counters.short_name(wait.key)}"
-            hub.spans.emit(name, parent, wait.start, wait.end, {names.WAIT_NAME: wait.key})
+            attributes = {names.WAIT_NAME: wait.key, **frames.attributes(self._line_of(wait))}
+            hub.spans.emit(name, parent, wait.start, wait.end, attributes)
         self._slow = []
+        self._glance()
+
+    def _glance(self) -> None:
+        """Often enough to catch each wait that turns out slow, and only while one might."""
+        config, now = self.hub.config, time.monotonic()
+        if config.detail == "basic" or now < self._next_glance:
+            return
+        if any(age >= config.slow_wait / 4 for _, age in self._open_waits()):
+            self._next_glance, start = now + config.slow_wait / 2, time.time_ns()
+            lines = {thread: frames.users_line(frames.stack_of(f)) for thread, f in frames.of_other_threads().items()}
+            self._glances.append(_Glance(start, time.time_ns(), lines))
+
+    def _line_of(self, wait: backend.SlowWait) -> frames.Line | None:
+        during = (glance for glance in self._glances if wait.start <= glance.start and glance.end <= wait.end)
+        return next((glance.lines.get(wait.thread) for glance in during), None)
 
     def _give_up(self, cause: str, fix: str) -> None:
         self.guard.ok, self.guard.fault = False, f"{cause}; {fix}"

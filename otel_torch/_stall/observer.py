@@ -1,6 +1,5 @@
 """Looks at this process from another thread, and describes it as a RankState."""
 
-import gc
 import linecache
 import math
 import sys
@@ -178,17 +177,7 @@ class Observer:
         return threads[0] if threads and activity.training_thread not in threads else activity.training_thread
 
     def _frame(self, thread: int | None) -> FrameType | None:
-        # Early Python 3.11 can deadlock if this call starts a garbage collection.
-        pause = (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()
-        if pause:
-            gc.disable()
-        try:
-            current = sys._current_frames()
-        finally:
-            if pause:
-                gc.enable()
-        # Our own frame is in there too, and would keep all of them alive in a cycle.
-        current.pop(threading.get_ident(), None)
+        current = frames.of_other_threads()
         return current.get(thread or 0) or current.get(threading.main_thread().ident or 0)
 
     def _format(self, stack: list[Line]) -> str:

@@ -1,7 +1,10 @@
 """Tells the user's lines from torch's, the standard library's and ours."""
 
+import gc
 import os
+import sys
 import sysconfig
+import threading
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
@@ -40,6 +43,22 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OURS)
 
 
+def of_other_threads() -> dict[int, FrameType]:
+    """Each thread's innermost frame. Do not keep one: it holds the job's tensors."""
+    # Early Python 3.11 can deadlock if this call starts a garbage collection.
+    pause = (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        current = sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()
+    # Our own frame is in there too, and would keep all of them alive in a cycle.
+    current.pop(threading.get_ident(), None)
+    return current
+
+
 def walk(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
@@ -55,6 +74,10 @@ def stack_of(frame: FrameType | None) -> list[Line]:
 def users_line(stack: Sequence[Line]) -> Line | None:
     """The innermost line of the user's own code, else of a library other than torch, else of anything."""
     return min(reversed(stack), key=lambda line: _distance(line.file), default=None)
+
+
+def callers_line() -> Line | None:
+    return users_line(stack_of(sys._getframe()))
 
 
 def _distance(file: str) -> int:

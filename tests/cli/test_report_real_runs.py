@@ -94,6 +94,26 @@ def test_the_recompile_limit_comes_before_the_recompiles_that_led_to_it(at_the_l
     assert "`mask` is a closure" in limit["advice"]
 
 
+def test_a_slow_wait_is_found_at_the_line_that_waited(run):
+    script = """
+    import threading, torch
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    other = store.clone()
+    for key, seconds in (("short", 1.1), ("long", 1.6)):
+        threading.Timer(seconds, other.set, (key, "")).start()
+        if key == "short":
+            store.wait([key])  # SHORT
+        else:
+            store.wait([key])  # LONG
+    """
+    job = run(script)
+    waits = job.telemetry.named("wait TCPStore__wait")
+    assert [span["code.line.number"] for span in waits] == [job.line("SHORT"), job.line("LONG")]
+    (found,) = findings(job.directory)
+    assert (found["kind"], found["count"]) == ("slow_wait", 2)
+    assert (found["file"], found["line"]) == (str(job.script), job.line("LONG"))
+
+
 def test_run_under_torchrun_blames_the_rank_that_ran_out_of_data(tmp_path):
     script = CASES / "uneven_inputs.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

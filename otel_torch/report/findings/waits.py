@@ -69,8 +69,12 @@ def _outermost_waits(process: Process) -> list[Span]:
 
 def _slow_waits(process: Process) -> Iterator[tuple[Hashable, Finding]]:
     slow: dict[str, list[float]] = {}
-    for span in _outermost_waits(process):
-        slow.setdefault(span.attributes.get(names.WAIT_NAME, span.name), []).append(span.seconds)
+    lines: dict[str, tuple[str, int | None]] = {}  # Of each counter's longest wait that has one.
+    for span in sorted(_outermost_waits(process), key=lambda span: span.seconds):
+        counter = span.attributes.get(names.WAIT_NAME, span.name)
+        slow.setdefault(counter, []).append(span.seconds)
+        if names.CODE_FILE in span.attributes:
+            lines[counter] = (span.attributes[names.CODE_FILE], span.attributes.get(names.CODE_LINE))
     if not any(process.waits):
         slow |= _from_histograms(process, explained=max(map(max, slow.values()), default=0.0))
     histograms = process.by(names.WAIT_DURATION, names.WAIT_NAME)
@@ -87,7 +91,9 @@ def _slow_waits(process: Process) -> Iterator[tuple[Hashable, Finding]]:
             count, seconds, about = in_all, max(seconds, at_least), "at least "
         what = f"{counted(count, 'slow wait')} in `{short_name(counter)}` took {about}{duration(seconds)}"
         longest = f", the longest {duration(max(times))}" if count > 1 else ""
-        yield counter, Finding("slow_wait", f"{what}{longest}.", seconds, _advice(counter), count=count)
+        file, line = lines.get(counter, (None, None))
+        summary = f"{what}{longest}."
+        yield counter, Finding("slow_wait", summary, seconds, _advice(counter), count=count, file=file, line=line)
     still_open = {
         counter: age
         for counter, age in process.by(names.WAIT_AGE, names.WAIT_NAME).items()
