@@ -48,6 +48,22 @@ def test_each_step_counts_once_with_two_optimizers_and_a_subclass(training):
     assert training[1].total("pytorch.dataloader.duration") == 60
 
 
+def test_a_compiled_subclass_that_calls_super_counts_once(run):
+    script = """
+    import torch
+    class Child(torch.optim.SGD):
+        def step(self):
+            return super().step()
+    weight = torch.ones(1, requires_grad=True)
+    weight.sum().backward()
+    torch.optim.SGD([weight])  # This gives the parent class hooks of its own.
+    update = torch.compile(Child([weight]).step, backend="eager")
+    for _ in range(4):
+        update()
+    """
+    assert run(script).telemetry.total("pytorch.step.duration") == 4
+
+
 def test_the_first_every_nth_slow_and_compiling_steps_are_kept(training):
     kept = {span["pytorch.step.number"]: span["pytorch.step.kept_because"] for span in training[1].named("step")}
     expected = {**dict.fromkeys(range(1, 6), "first"), 25: "interval", 33: "slow", 45: "compile", 50: "interval"}

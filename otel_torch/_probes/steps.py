@@ -51,7 +51,7 @@ class StepProbe(Probe):
     def attach(self) -> None:
         self._counter = StepCounter()
         self._armed = True
-        training.hook_optimizers(self.patches, self._before, self._after)
+        training.hook_optimizers(self.patches, self.guard, self._before, self._after)
         # Only so that the import is timed. Every optimizer causes it, and it takes as long as torch's own.
         self.patches.after_import("torch._dynamo", self.guard, lambda module: None)
 

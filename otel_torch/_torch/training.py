@@ -1,5 +1,7 @@
 """Hooks on optimizers and data loaders."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from otel_torch._guard import Guard
 from otel_torch._patch import Function, Patches
+from otel_torch._torch import frames
 from otel_torch._torch.invisible import hide, is_being_traced
+
+Observer = Callable[[Any], object]
 
 
 class _Tripwire:
@@ -19,14 +24,24 @@ class _Tripwire:
         self._tripped()
 
 
-def hook_optimizers(patches: Patches, before: Callable[[Any], object], after: Callable[[Any], object]) -> None:
-    """Calls `before(optimizer)` and `after(optimizer)` around each update, also a compiled one."""
+def hook_optimizers(patches: Patches, guard: Guard, before: Observer, after: Observer) -> None:
+    """Calls `before(optimizer)` and `after(optimizer)` for each update, also a compiled one."""
     hide(_Tripwire.__del__)
-    patches.on_undo(register_optimizer_step_pre_hook(_hook(before)).remove)
-    patches.on_undo(register_optimizer_step_post_hook(_hook(after)).remove)
+
+    def both(optimizer: Any) -> None:
+        if not (fires_twice(optimizer) and _is_in_step(optimizer)):
+            before(optimizer)
+            after(optimizer)
+
+    # There Dynamo misreads the bytecode that calls a pre-hook, any pre-hook, and stops compiling torch's wrapper.
+    if sys.version_info >= (3, 13) and torch.__version__ < (2, 16):
+        patches.on_undo(register_optimizer_step_post_hook(_hook(guard(both))).remove)
+    else:
+        patches.on_undo(register_optimizer_step_pre_hook(_hook(before)).remove)
+        patches.on_undo(register_optimizer_step_post_hook(_hook(after)).remove)
 
 
-def _hook(observer: Callable[[Any], object]) -> Function:
+def _hook(observer: Observer) -> Function:
     slot: Any = None
 
     def tripped() -> None:
@@ -52,6 +67,13 @@ def _hook(observer: Callable[[Any], object]) -> Function:
 def fires_twice(optimizer: Any) -> bool:
     """Whether the optimizer can call a `super().step()` that has hooks of its own."""
     return sum(hasattr(vars(kind).get("step"), "hooked") for kind in type(optimizer).__mro__) > 1
+
+
+def _is_in_step(optimizer: Any) -> bool:
+    """Whether a `step` of its classes is still running. Dynamo's copy of a function has the same file and line."""
+    steps = [inspect.unwrap(vars(kind)["step"]) for kind in type(optimizer).__mro__ if "step" in vars(kind)]
+    places = {(step.__code__.co_filename, step.__code__.co_firstlineno) for step in steps if hasattr(step, "__code__")}
+    return any((f.f_code.co_filename, f.f_code.co_firstlineno) in places for f in frames.walk(sys._getframe()))
 
 
 def wrap_next_batch(patches: Patches, guard: Guard, make_wrapper: Callable[[Function], Function]) -> None:
