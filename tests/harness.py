@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
 TORCH = tuple(int(part) for part in version("torch").split(".")[:2])
 HAS_HOOKS = TORCH >= (2, 14)
+GLOO_TRACKS_ALL = TORCH >= (2, 16)  # Before, gloo neither records nor times p2p and reduce_scatter.
 
 needs_inductor = pytest.mark.skipif(
     not (os.environ.get("CI") or (shutil.which("g++") and Path(sysconfig.get_path("include"), "Python.h").exists())),

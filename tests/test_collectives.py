@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from harness import HAS_HOOKS, TORCH, free_port
+from harness import GLOO_TRACKS_ALL, HAS_HOOKS, TORCH, free_port
 from harness import run as run_in
 
 PARALLEL = """
@@ -65,10 +65,13 @@ def test_counts_equal_the_flight_recorders_for_ddp_fsdp_and_compiled_collectives
     ours = Counter()
     for point in job.telemetry.latest("pytorch.collective.operations", rank=rank):
         ours[point["pytorch.collective.op"]] += point.value
-    assert ours == Counter(map(family, job.facts[f"recorded{rank}"]))
     assert ours["all_gather"] >= 3
     assert ours["all_reduce"] >= 9
-    assert ours["recv" if rank else "send"] == HAS_HOOKS
+    assert (ours["recv" if rank else "send"], ours["reduce_scatter"]) == ((1, 3) if HAS_HOOKS else (0, 0))
+    if not GLOO_TRACKS_ALL:  # The hooks know more than this recorder does.
+        ours["all_reduce"] += ours.pop("reduce_scatter", 0)
+        del ours["send"], ours["recv"]
+    assert ours == Counter(map(family, job.facts[f"recorded{rank}"]))
 
 
 def test_a_group_made_later_is_counted_with_its_bytes(job):
@@ -204,6 +207,38 @@ def test_hooks_keep_no_tensor_or_group_and_a_full_queue_drops_and_counts(run):
     assert job.telemetry.total("pytorch.telemetry.dropped", reason) > 3000
     counted = job.telemetry.total("pytorch.collective.operations")
     assert counted + job.telemetry.total("pytorch.telemetry.dropped", reason) == 20_001
+
+
+@pytest.mark.skipif(not HAS_HOOKS, reason="this torch has no hooks")
+def test_without_result_futures_gloo_is_timed_where_it_can_be_and_the_recorder_drops_nothing(run):
+    script = """
+    import gc, time, weakref, torch, torch.distributed as dist
+    from otel_torch import _runtime
+
+    def not_implemented(work):
+        raise RuntimeError("Work::getFutureResult not implemented.")
+    dist.Work.get_future_result = not_implemented  # As in torch 2.14 and 2.15.
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with _runtime.current._drain_lock:
+        tensor = torch.ones(1)
+        dist.all_reduce(tensor)
+        kept = weakref.ref(tensor)
+        del tensor
+        time.sleep(0.2), gc.collect()
+        fact(kept=kept() is not None)
+    dist.reduce_scatter(torch.ones(1), [torch.ones(1)])
+    for _ in range(2500):  # More than the recorder holds.
+        dist.all_reduce(torch.ones(1))
+    dist.destroy_process_group()
+    """
+    job = run(script, OTEL_TORCH_DETAIL="basic")
+    timed = {
+        (point["pytorch.collective.op"], point["pytorch.collective.timing"]): point.value
+        for point in job.telemetry.latest("pytorch.collective.duration")
+    }
+    assert timed == {("all_reduce", "completion"): 2501, ("reduce_scatter", "enqueue"): 1}
+    assert (job.facts["kept"], job.telemetry.total("pytorch.telemetry.dropped")) == (False, 0)
 
 
 @pytest.mark.skipif(TORCH < (2, 9), reason="on this torch the recorder is off until the plugin is on")

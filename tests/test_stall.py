@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from harness import CASES, HAS_HOOKS, TORCH, environment, eventually, free_port
+from harness import CASES, GLOO_TRACKS_ALL, TORCH, environment, eventually, free_port
 
 pytestmark = pytest.mark.serial
 
@@ -138,7 +138,7 @@ def test_the_chain_of_waiting_is_followed_through_a_subgroup(hang):
     assert (span["pytorch.collective.op"], span["pytorch.collective.seq"]) == ("all_reduce", 1)
 
 
-@pytest.mark.skipif(not HAS_HOOKS, reason="gloo's flight recorder has no p2p on this torch")
+@pytest.mark.skipif(not GLOO_TRACKS_ALL, reason="gloo's flight recorder has no p2p on this torch")
 def test_a_recv_names_the_rank_that_does_not_send(hang):
     assert who(verdict_of(hang("dist.recv(x, 1) if rank == 0 else time.sleep(600)"))) == ("missing_ranks", [1], [0], [])
 

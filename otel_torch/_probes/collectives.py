@@ -22,9 +22,9 @@ from otel_torch._torch.operations import P2P, operation_name
 
 MAX_OPEN = 1024
 
-# The group, the operation, the future of its result (None if only the enqueue is timed), and a list
-# that gets the time of its end. The future holds no tensor.
-Issue = tuple[Group, Operation, Any, list[int]]
+# The group, the operation, what is timed, a list that gets the time of its end, and a future that says
+# whether it succeeded, if torch has one that holds no tensor.
+Issue = tuple[Group, Operation, str, list[int], Any]
 
 _CLOCK = iter(time.time_ns, None)
 
@@ -38,6 +38,7 @@ class _Hooks:
         self._guard = guard
         self._names: dict[object, str | None] = {}
         self._issuing: dict[int, tuple[Any, ...]] = {}
+        self.futures = groups.Futures() if group.backend == "gloo" else None
 
     def before(self, args: Any) -> None:
         if not self._guard.ok:
@@ -75,15 +76,15 @@ class _Hooks:
             else:
                 self._p2p_seq += 1
                 operation = Operation(op, self._p2p_seq, start, dtype, shape, size, peer)
-            if group.tracked and (work := args.work) is not None:
-                future = work.get_future_result()
+            futures = self.futures
+            if futures and (work := args.work) is not None and (future := futures.of(op, work)) is not None:
                 end: list[int] = []
                 # This appends the time to `end` and runs no Python code. A Python frame on one of gloo's
                 # threads costs more than everything else here together.
                 future.add_done_callback(partial(next, map(end.append, _CLOCK)))
-                self._put((group, operation, future, end))
+                self._put((group, operation, "completion", end, future if futures.complete else None))
             else:
-                self._put((group, operation, None, [time.time_ns()]))
+                self._put((group, operation, "enqueue", [time.time_ns()], None))
         except Exception as error:
             self._guard.fail(error)
 
@@ -98,6 +99,7 @@ class CollectiveProbe(Probe):
         self._open: list[Issue] = []
         self._leaves: list[Leaf] = []
         self._undo: dict[str, Callable[[], None]] = {}
+        self._futures: dict[Group, groups.Futures] = {}
         hide(_Hooks.before)
         hide(_Hooks.after)
         self.hub.on_group.append(self.guard(self._hook))
@@ -119,8 +121,11 @@ class CollectiveProbe(Probe):
     def _refresh(self) -> None:
         with self._lock:
             issues = list(self._issues.take())
+            for group, futures in self._futures.copy().items() if issues else ():
+                if group.tracked and not futures.complete:  # The flight recorder takes over.
+                    group.tracked, group.open = False, {}
             sizes: dict[tuple[Group, str], list[int]] = defaultdict(list)
-            for group, operation, _, _ in issues:
+            for group, operation, *_ in issues:
                 sizes[group, operation.op].append(operation.bytes)
                 if group.tracked and operation.peer is None:
                     group.last = operation
@@ -134,11 +139,10 @@ class CollectiveProbe(Probe):
         durations: dict[tuple[Group, str, str], list[float]] = defaultdict(list)
         still_open = []
         for issue in issues:
-            group, operation, future, end = issue
+            group, operation, timing, end, future = issue
             if not end:
                 still_open.append(issue)
             elif future is None or future.value() == 0:  # A timeout is neither progress nor a duration.
-                timing = "enqueue" if future is None else "completion"
                 durations[group, operation.op, timing].append((end[0] - operation.start) / 1e9)
                 self._leaves.append(operations.leaf(group, operation, end[0], timing))
         for (group, op, timing), each in durations.items():
@@ -157,11 +161,14 @@ class CollectiveProbe(Probe):
             group.counted, group.tracked = True, group.backend == "gloo"
             seq = groups.operations_so_far(process_group) if group.tracked else 0
             hooks = _Hooks(group, seq, self._issues, self.guard)
+            if hooks.futures:
+                self._futures[group] = hooks.futures
             self._undo[group.name] = groups.register_hooks(group.name, process_group, hooks.before, hooks.after)
 
     def _destroyed(self, group: Group) -> None:
         self._undo.pop(group.name, None)
         self._let_callbacks_finish([group])
+        self._futures.pop(group, None)
 
     def _let_callbacks_finish(self, ending: list[Group]) -> None:
         """`work.wait()` returns before gloo's thread has run our callback, for which it needs the GIL.
@@ -169,8 +176,8 @@ class CollectiveProbe(Probe):
         If the interpreter finalizes first, that thread aborts the process.
         """
         deadline = time.monotonic() + 0.1
-        waiting = any(group.tracked for group in ending)
+        waiting = any(group in self._futures for group in ending)
         while waiting and time.monotonic() < deadline:
             self._refresh()
-            waiting = any(operation.peer is None for group in ending for operation in group.open.copy().values())
+            waiting = any(group in ending and operation.peer is None for group, operation, *_ in self._open)
             time.sleep(0.002)  # Also after the last callback, which the thread has yet to free.

@@ -1,6 +1,7 @@
 """What the flight recorder knows and the hooks do not.
 
-That is everything before torch 2.14, and on any torch the progress and device times of GPU backends.
+That is everything before torch 2.14, gloo's open operations before 2.16, and on any torch the progress and
+device times of GPU backends.
 """
 
 import threading
@@ -48,14 +49,13 @@ class RecordedCollectiveProbe(Probe):
         self._capacity = flight_recorder.buffer_size()
         if groups.available():
             flight_recorder.switch_on()
-        self.hub.on_group.append(self.guard(self._follow))
         self.hub.on_group_destroyed.append(self.guard(lambda group: self._refresh()))
         self.hub.activity.refreshers.append(self.guard(self._refresh))
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
-        counting = self._counting and any(not group.counted for group in list(self.hub.activity.groups.values()))
+        counting = self._is_counting()
         with self._lock:
-            for recorder in self._recorders.values():
+            for recorder in self._followed():
                 self._poll(recorder)
                 step_waits = self.hub.timeline.last_kept > recorder.dumped and time.monotonic() > recorder.rest_until
                 if counting and (thorough or step_waits or recorder.unread() > self._capacity // 2):
@@ -63,14 +63,20 @@ class RecordedCollectiveProbe(Probe):
             leaves, self._leaves = self._leaves, []
         return leaves
 
-    def _follow(self, group: Group, process_group: Any) -> None:
-        with self._lock:
-            for name in () if group.tracked else flight_recorder.recorders([group.backend]):
-                self._recorders.setdefault(name, _Recorder(name))
+    def _is_counting(self) -> bool:
+        return self._counting and any(not group.counted for group in list(self.hub.activity.groups.values()))
+
+    def _followed(self) -> Iterable[_Recorder]:
+        """Worked out anew, because the hooks learn only from a group's first operation whether they can track it."""
+        backends = {group.backend for group in list(self.hub.activity.groups.values()) if not group.tracked}
+        for name in flight_recorder.recorders(backends):
+            if name not in self._recorders:
+                self._recorders[name] = _Recorder(name)
+        return self._recorders.values()
 
     def _refresh(self) -> None:
         with self._lock:
-            for recorder in self._recorders.values():
+            for recorder in self._followed():
                 self._poll(recorder)
                 self._read(recorder)
 
@@ -94,7 +100,7 @@ class RecordedCollectiveProbe(Probe):
     def _digest(self, recorder: _Recorder, entries: list[dict[str, Any]]) -> None:
         known = self.hub.activity.groups.copy()
         unread, unfinished = recorder.next_entry, set()
-        if entries and entries[0]["time_created_ns"] > self._attached:
+        if entries and entries[0]["time_created_ns"] > self._attached and self._is_counting():
             self.hub.metrics.drop("flight_recorder_overrun", max(entries[0]["record_id"] - unread, 0))
         sizes: dict[tuple[Group, str], list[int]] = defaultdict(list)
         for raw in entries:

@@ -29,6 +29,31 @@ class Listener(Protocol):
     def destroyed(self, name: str | None) -> None: ...
 
 
+class Futures:
+    """Finds the future of each operation of one gloo group.
+
+    From torch 2.16 every operation has one, which holds only whether it succeeded. Before, there is only that
+    of the output tensors, which must not be kept, and reduce_scatter and p2p operations have none.
+    """
+
+    def __init__(self) -> None:
+        self.complete = True  # Until the first operation shows otherwise.
+        self._without: set[str] = set()
+
+    def of(self, op: str, work: Any) -> Any:
+        if self.complete:
+            try:
+                return work.get_future_result()
+            except RuntimeError:
+                self.complete = False
+        if op not in self._without:
+            try:
+                return work.get_future()
+            except RuntimeError:
+                self._without.add(op)
+        return None
+
+
 def available() -> bool:
     return bool(torch.distributed.is_available())
 
