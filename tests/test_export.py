@@ -85,6 +85,29 @@ def test_the_files_say_what_the_sdks_own_encoder_says(run, receiver):
     assert [p.raw for p in ours.points if "count" in p.raw] == [p.raw for p in theirs.points if "count" in p.raw]
 
 
+def test_metric_lines_repeat_nothing_and_the_last_is_complete(run):
+    script = """
+    import gc, time, torch, otel_torch
+    gc.disable()
+    def wait(key):
+        with torch.monitor._WaitCounter(key).guard():
+            pass
+    wait("early")
+    otel_torch.flush()
+    wait("late")
+    time.sleep(1)
+    """
+    job = run(script, OTEL_METRIC_EXPORT_INTERVAL=200)
+    (path,) = job.directory.glob("*.metrics.jsonl")
+    lines = [Telemetry([json.loads(line)]) for line in path.read_text().splitlines()]
+    *_, partial, last = lines
+    assert {(point.name, *point.attributes.values()) for point in partial.points} == {
+        ("pytorch.wait_counter.duration", "late")
+    }
+    assert [last.total("pytorch.wait_counter.duration", key) for key in ("early", "late")] == [1, 1]
+    assert len(last.latest("pytorch.wait_counter.active")) == 2
+
+
 def test_console_and_none(run):
     job = run(
         WORK, 0, code=3, OTEL_TORCH_DIR=None, OTEL_TRACES_EXPORTER="console", OTEL_METRICS_EXPORTER="none", **QUICK

@@ -72,7 +72,7 @@ class MetricFile:
             values[series] = value = point.count if is_histogram else point.value
             # What is open now is on every line, because the last line may be all that anyone looks at.
             is_open = not is_histogram and not getattr(metric.data, "is_monotonic", False) and value != 0
-            return bool(is_open or written.get(series) != value)
+            return bool(is_open or not written or written.get(series, 0) != value)
 
         if line := otlp_json.encode_metrics(data, changed):
             self._file.write(line)
