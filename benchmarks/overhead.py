@@ -129,27 +129,30 @@ class Benchmarks:
 
     def collective_parts(self):
         for part, seconds in self._result("collective_parts", ranks=1).items():
-            show(f"all_reduce, 1 rank, CPU with {part}", [seconds * 1e6], "µs")
+            show(f"all_reduce, 1 rank, CPU with {part}", [each * 1e6 for each in seconds], "µs")
 
     def compile(self):
-        written = {}
-
-        def cold(name, **options):
-            job = self._job("cold_compile", TORCHINDUCTOR_CACHE_DIR=next(self._folders), **options)
-            written[name] = size_of(job.folder / "out")
-            return job.facts["result"]
+        def cold(**options):
+            return self._result("cold_compile", TORCHINDUCTOR_CACHE_DIR=next(self._folders), **options)
 
         results = rounds(
             4,
-            off=lambda: cold("off"),
-            on=lambda: cold("on", plugin=True, OTEL_TORCH_DIR="out"),
-            control=lambda: cold("control"),
-            TORCH_TRACE=lambda: cold("TORCH_TRACE", TORCH_TRACE="out"),
+            off=cold,
+            on=lambda: cold(plugin=True, OTEL_TORCH_DIR="out"),
+            control=cold,
+            TORCH_TRACE=lambda: cold(TORCH_TRACE="out"),
         )
         show("cold compile, off", [each[WALL] for each in results["off"]], "s")
         show_ratios("cold compile", results)
-        for name in ("on", "TORCH_TRACE"):
-            show(f"cold compile, bytes written, {name}", [written[name] / 1e3], "KB")
+
+    def compile_parts(self):
+        for size in ("small", "transformer"):
+            both = {"OTEL_TORCH_DIR": "ours", "TORCH_TRACE": "torch", "TORCHINDUCTOR_CACHE_DIR": next(self._folders)}
+            job = self._job("compile_parts", size, plugin=True, **both)
+            for part, seconds in zip(("in all", "CPU in hooks", "CPU in threads"), job.facts["result"], strict=True):
+                show(f"cold compile, {size}, {part}", [seconds * 1e3], "ms")
+            for name in ("ours", "torch"):
+                show(f"cold compile, {size}, bytes written, {name}", [size_of(job.folder / name) / 1e3], "KB")
 
     def start(self):
         def python(with_pth):

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import threading
 import time
 
 BEGAN = time.perf_counter()
@@ -155,22 +156,28 @@ def distributed(kind, tool, pairs):
 
 def collective_parts():
     """What torch's hooks cost before the plugin does anything in them."""
+    from otel_torch._torch.groups import Futures
+
     otel_torch.instrument(), otel_torch.uninstrument()
     dist.init_process_group("gloo")
     group, tensor = dist.group.WORLD, torch.ones(4)
 
-    def cpu():
-        return sorted(timed(lambda: dist.all_reduce(tensor), 4000)[1] for _ in range(5))[2]
+    @contextlib.contextmanager
+    def hooked(after):
+        group.register_pre_hook(1, lambda args: None), group.register_post_hook(1, after)
+        yield
+        group.unregister_pre_hook(1), group.unregister_post_hook(1)
 
-    parts = {"no hooks": cpu()}
-    with switched_on("otel_torch", None):
-        parts["the plugin"] = cpu()
+    futures = Futures()
+    variants = {"no hooks": contextlib.nullcontext, "the plugin": lambda: switched_on("otel_torch", None)}
     if hasattr(group, "register_pre_hook"):
-        group.register_pre_hook(1, lambda args: None)
-        group.register_post_hook(1, lambda args: None)
-        parts["empty hooks"] = cpu()
-        group.register_post_hook(2, lambda args: args.work.get_future_result().add_done_callback(id))
-        parts["an empty callback"] = cpu()
+        variants["empty hooks"] = lambda: hooked(lambda args: None)
+        variants["an empty callback"] = lambda: hooked(lambda args: futures.of("", args.work).add_done_callback(id))
+    parts = {name: [] for name in variants}
+    for _ in range(15):
+        for name, variant in variants.items():
+            with variant():
+                parts[name].append(timed(lambda: dist.all_reduce(tensor), 2000)[1])
     time.sleep(0.2)
     return parts
 
@@ -195,9 +202,41 @@ def guard(tool):
     return min(timed(work, 20_000) for _ in range(15))
 
 
+def first_pass(size):
+    small = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.LayerNorm(64))
+    model = torch.compile(small if size == "small" else torch.nn.TransformerEncoderLayer(64, 4, 128, dropout=0.0))
+    return lambda: model(torch.randn(2, 16, 64)).sum().backward()
+
+
 def cold_compile():
-    model = torch.compile(torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.LayerNorm(64)))
-    return timed(lambda: model(torch.randn(2, 16, 64)).sum().backward(), 1, otel_torch.flush)
+    return timed(first_pass("small"), 1, otel_torch.flush)
+
+
+def compile_parts(size):
+    """The plugin's own CPU time in a cold compile, which stands clear of the noise, and the compile's time."""
+    from otel_torch._probes.compile.probe import CompileProbe
+    from otel_torch._torch.dynamo import Listener
+    from otel_torch._torch.invisible import hide
+
+    spent = [0.0]
+
+    def measured(method):
+        def measure(*args):
+            start = time.thread_time()
+            result = method(*args)
+            spent[0] += time.thread_time() - start
+            return measured(result) if callable(result) else result
+
+        return hide(measure)
+
+    def on_threads():
+        ours = [thread.ident for thread in threading.enumerate() if thread.name.startswith("otel_torch")]
+        return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in ours)
+
+    for name in (name for name in vars(Listener) if not name.startswith("_")):
+        setattr(CompileProbe, name, measured(getattr(CompileProbe, name)))
+    # No flush, which would write a line that an unchanged script does not.
+    return timed(first_pass(size), 1)[0], spent[0], on_threads()
 
 
 def first_signal():
