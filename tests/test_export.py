@@ -85,7 +85,7 @@ def test_the_files_say_what_the_sdks_own_encoder_says(run, receiver):
     assert [p.raw for p in ours.points if "count" in p.raw] == [p.raw for p in theirs.points if "count" in p.raw]
 
 
-def test_metric_lines_repeat_nothing_and_the_last_is_complete(run):
+def test_a_periodic_metric_line_holds_only_changes_and_the_last_is_complete(run):
     script = """
     import gc, time, torch, otel_torch
     gc.disable()

@@ -108,7 +108,7 @@ def test_a_rank_blocked_in_its_dataloader_and_the_dumps_that_torchfrtrace_reads(
     assert job.messages[0].endswith(f"it is in DataLoader at train.py:{job.line('CULPRIT')}")
     (folder,) = (job.directory / "flight_recorder").iterdir()
     assert sorted(path.name for path in folder.iterdir()) == ["rank_0", "rank_1"]
-    if TORCH < (2, 13):  # These analyzers refuse gloo by its name alone.
+    if (2, 10) <= TORCH < (2, 13):  # These analyzers refuse gloo by its name alone.
         for path in folder.iterdir():
             path.write_bytes(path.read_bytes().replace(b"gloo:", b"nccl:"))
     if TORCH >= (2, 10):  # Before, the analyzer cannot be imported.

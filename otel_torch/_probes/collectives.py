@@ -79,8 +79,7 @@ class _Hooks:
             futures = self.futures
             if futures and (work := args.work) is not None and (future := futures.of(op, work)) is not None:
                 end: list[int] = []
-                # This appends the time to `end` and runs no Python code. A Python frame on one of gloo's
-                # threads costs more than everything else here together.
+                # This appends the time to `end` and runs no Python code, which is costly on gloo's threads.
                 future.add_done_callback(partial(next, map(end.append, _CLOCK)))
                 self._put((group, operation, "completion", end, future if futures.complete else None))
             else:

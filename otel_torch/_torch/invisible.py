@@ -38,7 +38,7 @@ def hide(function: F, callees: bool = True) -> F:
 
 
 def hide_all(*functions: Callable[..., Any], callees: bool = True) -> None:
-    """For code that belongs to no probe, and should go on even if it cannot be hidden."""
+    """Like `hide`, for code that should go on even if it cannot be hidden."""
     with Guard("hiding from Dynamo", "the plugin's own functions may be traced in compiled code"):
         for function in functions:
             hide(function, callees)
