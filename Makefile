@@ -3,8 +3,10 @@ CACHE_DIR ?= $(HOME)/.cache/otel-torch
 TORCH ?= 2.16.0
 # An interpreter, or a version such as 3.10, which is taken from pyenv or else left to uv.
 PYTHON ?= python3
-MATRIX ?= 2.8.0:3.10 2.11.0:3.12 2.13.0:3.13 2.14.1:3.11 2.16.0:3.13
+MATRIX ?= 2.8.0:3.10 2.11.0:3.12 2.13.0:3.13 2.14.1:3.11 2.16.0:3.13 2.16.0:3.14
 PYTEST_ARGS ?=
+# Where `make test-gpu` leaves what its jobs recorded.
+GPU_RUNS ?= otel-torch-runs-gpu
 
 UV := $(CACHE_DIR)/uv/bin/uv
 VENV := $(CACHE_DIR)/torch-$(TORCH)-$(notdir $(PYTHON))
@@ -17,31 +19,54 @@ export OMP_NUM_THREADS := 1
 export GLOO_SOCKET_IFNAME := lo
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-stack test-matrix lint bench screenshots env dev-env stack
+.PHONY: demo test test-scenarios test-sdks test-gpu scorecard test-stack test-matrix lint docs bench bench-fleet screenshots env dev-env stack
 
 demo: env
 	$(VENV)/bin/otel-torch run -- $(VENV)/bin/python examples/train.py
 
 test: dev-env
-	$(PYTEST) -m "not stack and not serial" -n 2 --dist loadfile
+	$(PYTEST) -m "not stack and not scenario and not serial" -n 2 --dist loadfile
+
+# Whole jobs that fail, hang or are slow. Those with the shortest timeouts come last, and run alone.
+test-scenarios: dev-env
+	$(PYTEST) -m "not stack and scenario and not serial" -n 2 --dist loadfile
 	$(PYTEST) -m "not stack and serial"
+
+test-sdks: dev-env
+	tests/other-sdks $(VENV)/bin/python $(UV)
+
+# With the torch and the otel-torch that are installed, and no network. It also needs pytest and PyYAML.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no GPU')"
+	$(PYTHON) -m pytest -m gpu --basetemp=$(GPU_RUNS) tests/test_gpu.py tests/scenarios/test_gpu_jobs.py
+	$(PYTHON) benchmarks/overhead.py gpu
+
+scorecard: dev-env
+	$(VENV)/bin/python tests/scenarios/scorecard.py $(ROUNDS)
 
 test-stack: dev-env stack
 	$(PYTEST) -m stack
 
 test-matrix:
 	@failed=; for pair in $(MATRIX); do \
-		$(MAKE) test TORCH=$${pair%:*} PYTHON=$${pair#*:} || failed="$$failed $$pair"; \
+		$(MAKE) test test-scenarios TORCH=$${pair%:*} PYTHON=$${pair#*:} || failed="$$failed $$pair"; \
 	done; test -z "$$failed" || { echo "failed:$$failed"; exit 1; }
 
 lint: dev-env
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	tests/cli/lint-page
+
+docs: env
+	$(VENV)/bin/python docs/generate.py
 
 bench: dev-env
 	$(INSTALL) torch==$(TORCH) --group peers
 	$(VENV)/bin/python benchmarks/overhead.py $(BENCH)
+
+bench-fleet: dev-env stack
+	$(VENV)/bin/python benchmarks/fleet.py
 
 screenshots: dev-env stack
 	$(VENV)/bin/python tests/stack/screenshots.py

@@ -7,15 +7,16 @@ import sys
 TYPE_CHECKING = False  # Importing `typing` would slow every Python start.
 if TYPE_CHECKING:
     from datetime import timedelta
+    from os import PathLike
 
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
-    from otel_torch._runtime import Runtime
+    from otel_torch._runtime.runtime import Runtime
     from otel_torch._signals.activity import Lease
 
-__version__ = "0.1.0"
-__all__ = ["TorchInstrumentor", "flush", "heartbeat", "instrument", "lease", "uninstrument"]
+__version__ = "0.2.0"
+__all__ = ["TorchInstrumentor", "flush", "heartbeat", "instrument", "lease", "show", "uninstrument"]
 
 
 def instrument(tracer_provider: TracerProvider | None = None, meter_provider: MeterProvider | None = None) -> None:
@@ -48,6 +49,16 @@ def heartbeat() -> None:
     runtime = _running()
     if runtime is not None:
         runtime.heartbeat()
+
+
+def show(folder: str | PathLike[str] | None = None) -> object:
+    """The report on this process so far, or on the files in `folder`. A notebook shows it as a page."""
+    runtime = _running()
+    if runtime is not None:
+        runtime.sum_up()
+    from otel_torch.report.inline import InlineReport
+
+    return InlineReport(folder, runtime.stem if runtime else None)
 
 
 class lease:

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
 
-    from otel_torch._runtime import Runtime
-
 _cancels: list[Callable[[], None]] = []
 
 
@@ -26,20 +24,14 @@ def from_environment() -> None:
 
 
 def from_call(tracer_provider: TracerProvider | None, meter_provider: MeterProvider | None) -> None:
-    def start() -> None:
-        from otel_torch import _runtime
-
-        _runtime.start(tracer_provider, meter_provider, use_globals=True)
-
     # The call supersedes the variable, so that no pipeline is built only to be replaced.
     _cancel()
-    _once_torch_is_imported(start)
+    _once_torch_is_imported(lambda: _start(tracer_provider, meter_provider, use_globals=True))
 
 
 def stop() -> None:
     _cancel()
-    runtime: Runtime | None = getattr(sys.modules.get("otel_torch._runtime"), "current", None)
-    if runtime is not None:
+    if runtime := sys.modules.get("otel_torch._runtime"):
         runtime.stop()
 
 
@@ -49,8 +41,8 @@ def _cancel() -> None:
 
 
 def _start_from_environment() -> None:
-    from otel_torch._config import parse_switch, unquote
-    from otel_torch._guard import warn_once
+    from otel_torch._base.guard import warn_once
+    from otel_torch._settings.config import parse_switch, unquote
 
     value = unquote(os.environ.get("OTEL_TORCH_ENABLED", "1"))
     try:
@@ -59,14 +51,23 @@ def _start_from_environment() -> None:
         warn_once("enabled", f"OTEL_TORCH_ENABLED={value!r} is not {error}; the plugin stays off")
         return
     if enabled:
-        from otel_torch import _runtime
+        _start(None, None, use_globals=False)
 
-        _runtime.start(None, None, use_globals=False)
+
+def _start(tracer_provider: TracerProvider | None, meter_provider: MeterProvider | None, use_globals: bool) -> None:
+    import otel_torch
+    from otel_torch import _imports, _runtime
+    from otel_torch._torch.invisible import hide_all
+
+    hide_all(otel_torch.flush, otel_torch.heartbeat, otel_torch.lease.__enter__, otel_torch.lease.__exit__)
+    hide_all(*_imports.OWN)
+    hide_all(*_imports.PASSING_ON, callees=False)
+    _runtime.start(tracer_provider, meter_provider, use_globals)
 
 
 def _once_torch_is_imported(start: Callable[[], None]) -> None:
     def guarded(torch: object) -> None:
-        from otel_torch._guard import Guard
+        from otel_torch._base.guard import Guard
 
         with Guard("starting", "there is no telemetry"):
             start()

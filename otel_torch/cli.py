@@ -5,14 +5,16 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from otel_torch import __version__, _config
+from otel_torch import __version__
 from otel_torch._commands import CANNOT_START, CommandError
+from otel_torch._settings import config as _config
 from otel_torch.report.files import InputError
-from otel_torch.report.findings.finding import KINDS
+from otel_torch.report.rules import KINDS
 from otel_torch.report.terminal import say
 
 
@@ -28,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, CommandError) as error:
         say(str(error), style="bold red")
         return error.status if isinstance(error, CommandError) else CANNOT_START
+    except MemoryError:  # Python's own exit code would be 1, which a gate reads as a finding.
+        say("there is not enough memory for this input", style="bold red")
+        return CANNOT_START
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As under `| head`.
@@ -46,10 +51,26 @@ def _dispatch(arguments: argparse.Namespace) -> int:
 
         return doctor(_environment(arguments), arguments.json)
 
+    if arguments.name == "status":
+        from otel_torch._commands.status import status
+
+        return status(arguments.folder, arguments.json, arguments.watch)
+    if arguments.name == "compare":
+        from otel_torch._commands.compare import compare
+
+        return compare(arguments.before, arguments.after, arguments.json, arguments.html, arguments.max_slowdown)
+
     from otel_torch._commands.report import Output, report
     from otel_torch._commands.run import run
 
-    output = Output(getattr(arguments, "json", False), arguments.html, arguments.all, frozenset(arguments.fail_on))
+    output = Output(
+        json=getattr(arguments, "json", False),
+        html=arguments.html,
+        everything=arguments.all,
+        fail_on=frozenset(arguments.fail_on),
+        accept=arguments.accept,
+        stacks=arguments.stacks,
+    )
     if arguments.name == "report":
         return report(arguments.paths, output)
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
@@ -79,7 +100,14 @@ def _kinds(text: str) -> list[str]:
     kinds = text.lower().replace(",", " ").replace("-", "_").split()
     if not kinds or any(kind not in (*KINDS, "any") for kind in kinds):
         raise argparse.ArgumentTypeError(f"{text!r} is not `any` or a comma list of {', '.join(KINDS)}")
-    return list(KINDS) if "any" in kinds else kinds
+    return kinds
+
+
+def _percentage(text: str) -> float:
+    """The sign is required, since a bare 0.05 could mean 5% or 0.05%."""
+    if not (match := re.fullmatch(r"(\d+(?:[.,]\d+)?)\s*%", text.strip())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 5%")
+    return float(match[1].replace(",", ".")) / 100
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -87,13 +115,15 @@ def _parser() -> argparse.ArgumentParser:
         prog="otel-torch", description="What PyTorch compiles and why, what it waits for, and which rank is late."
     )
     parser.add_argument("--version", action="version", version=f"otel-torch {__version__}")
-    commands = parser.add_subparsers(dest="name", required=True, metavar="{run,report,send,doctor}")
+    commands = parser.add_subparsers(dest="name", required=True, metavar="{run,report,status,compare,send,doctor}")
 
     def command(name: str, purpose: str, usage: str | None = None) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", usage=usage)
 
     run = command("run", "run a command with the plugin on, then print its report", "%(prog)s [options] -- COMMAND ...")
     report = command("report", "print the diagnosis of a recorded run")
+    status = command("status", "show what each rank of a running job is doing now")
+    compare = command("compare", "show what changed between two recorded runs")
     send = command("send", "replay a recorded run to an OTLP endpoint")
     doctor = command("doctor", "check the installation, the settings and the endpoint")
 
@@ -103,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py")
     for each in (report, send):
         each.add_argument("paths", nargs="+", type=Path, metavar="DIR", help="a folder of telemetry, or files")
-    for each in (report, doctor):
+    for each in (report, status, compare, doctor):
         each.add_argument("--json", action="store_true", help="print JSON, for programs")
     for each in (run, report):
         each.add_argument("--html", type=Path, metavar="FILE", help="also write a self-contained page with a timeline")
@@ -116,6 +146,19 @@ def _parser() -> argparse.ArgumentParser:
             metavar="KINDS",
             help=f"exit with 1 on a finding of these kinds: any, or a comma list of {', '.join(KINDS)}",
         )
+        each.add_argument("--accept", type=Path, metavar="FILE", help="a list of known findings, which fail no gate")
+        each.add_argument("--stacks", type=Path, metavar="FILE", help="also write the sampled stacks, for speedscope")
+    status.add_argument("folder", type=Path, metavar="DIR", help="the job's OTEL_TORCH_DIR")
+    status.add_argument("--watch", action="store_true", help="show it again each second, until Ctrl-C")
+    for name in ("before", "after"):
+        compare.add_argument(name, type=Path, metavar=name.upper(), help="a folder of telemetry")
+    compare.add_argument("--html", type=Path, metavar="FILE", help="also write a self-contained page")
+    compare.add_argument(
+        "--max-slowdown",
+        type=_percentage,
+        metavar="PERCENT",
+        help="exit with 1 if a step takes more than so much longer, as in 5%%",
+    )
     for each in (send, doctor):
         each.add_argument("--endpoint", type=_url, metavar="URL", help="default: OTEL_EXPORTER_OTLP_ENDPOINT")
         each.add_argument(

@@ -1,10 +1,12 @@
 import functools
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
+sys.path.append(str(Path(__file__).with_name("cli")))  # The scenarios call the command too.
 
 from harness import Job  # noqa: E402
 from receiver import Receiver  # noqa: E402
@@ -23,12 +25,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, request):
     """Starts a job in the background, and ends it with the test."""
-    jobs = []
+    jobs, warm = [], request.node.get_closest_marker("warm") is not None
 
     def start(script, *args, **options):
-        jobs.append(Job(tmp_path / f"job{len(jobs)}", script, *args, **options))
+        jobs.append(Job(tmp_path / f"job{len(jobs)}", script, *args, **{"warm": warm, **options}))
         return jobs[-1]
 
     yield start

@@ -1,6 +1,7 @@
 """Runs scripts in real subprocesses, with the plugin switched on as a user would."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -15,6 +16,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from declared import departures
+from nursery import Nursery
 from telemetry import Telemetry
 
 ROOT = Path(__file__).parent.parent
@@ -61,13 +64,36 @@ def environment(**settings):
     return {name: str(value) for name, value in env.items() if value is not None}
 
 
+@functools.cache
+def nursery():
+    return Nursery(environment())
+
+
+def can_be_warm(settings):
+    """Python and torch read other variables as they start."""
+    return all(name.startswith(("OTEL_", "TRACE")) for name in settings)
+
+
 class Job:
     """A script, as one process, as `ranks` processes started directly, or under torchrun.
 
-    Telemetry goes to files in `self.directory`, unless the settings say otherwise.
+    Telemetry goes to files in `self.directory`, unless the settings say otherwise. A `warm` job is forked from the
+    nursery, where that is possible. COLD=1 makes each start from nothing.
     """
 
-    def __init__(self, folder, script, *args, ranks=None, torchrun=None, plugin=True, prefix=(), port=None, **settings):
+    def __init__(
+        self,
+        folder,
+        script,
+        *args,
+        ranks=None,
+        torchrun=None,
+        plugin=True,
+        prefix=(),
+        port=None,
+        warm=False,
+        **settings,
+    ):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.directory = self.folder / "telemetry"
@@ -83,19 +109,21 @@ class Job:
         elif ranks:
             shared = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
             per_rank = [{**shared, "RANK": rank, "LOCAL_RANK": rank} for rank in range(ranks)]
+        warm = warm and torchrun is None and not prefix and can_be_warm(settings) and not os.environ.get("COLD")
+        argv, envs = [self.script, *args], [environment(**{**own, **settings}) for own in per_rank]
+        for name in ("stdout", "stderr"):
+            (self.folder / name).touch()
+        if warm:
+            self.processes = [nursery().start(argv, self.folder, env) for env in envs]
+        else:
+            self.processes = [self._launch([*python, *argv], env) for env in envs]
+
+    def _launch(self, command, env):
         with open(self.folder / "stdout", "ab") as stdout, open(self.folder / "stderr", "ab") as stderr:
-            self.processes = [
-                subprocess.Popen(
-                    [*map(str, python), str(self.script), *map(str, args)],
-                    env=environment(**{**own, **settings}),
-                    cwd=self.folder,
-                    stdin=subprocess.DEVNULL,
-                    stdout=stdout,
-                    stderr=stderr,
-                    start_new_session=True,
-                )
-                for own in per_rank
-            ]
+            streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
+            return subprocess.Popen(
+                list(map(str, command)), env=env, cwd=self.folder, start_new_session=True, **streams
+            )
 
     stdout = property(lambda self: (self.folder / "stdout").read_text(errors="replace"))
     stderr = property(lambda self: (self.folder / "stderr").read_text(errors="replace"))
@@ -114,8 +142,11 @@ class Job:
     def line(self, marker):
         return line_of(self.script, marker)
 
-    def wait(self, code=0, messages=0, timeout=240):
-        """`messages` is how many lines the plugin must print. So any swallowed fault of ours fails the test."""
+    def wait(self, code=0, messages=0, timeout=240, declared=True):
+        """`messages` is how many lines the plugin must print. So any swallowed fault of ours fails the test.
+
+        So does any telemetry that is not as `declared`.
+        """
         try:
             for process in self.processes:
                 process.wait(timeout)
@@ -123,6 +154,7 @@ class Job:
             self.kill()
         assert code is None or set(self.codes) == {code}, f"exit codes {self.codes}\n{self.stderr[-6000:]}"
         assert messages is None or len(self.messages) == messages, self.stderr[-6000:]
+        assert not declared or departures(self.telemetry) == []
         return self
 
     def kill(self):

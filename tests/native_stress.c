@@ -45,23 +45,28 @@ static void *work(void *argument) {
 int main(void) {
     struct reading reading;
     struct slow_wait slow;
+    struct open_wait open;
+    otel_torch_mark_jobs_thread((uintptr_t)pthread_self(), 1);
     otel_torch_start_recording(LONGEST);
     shared = make("shared");
     struct c10_backend edges = make("edges");
 
     pthread_t threads[THREADS];
     for (int i = 0; i < THREADS; i++) CHECK(pthread_create(&threads[i], NULL, work, NULL) == 0);
+    otel_torch_mark_jobs_thread((uintptr_t)threads[0], 1);
     uint64_t queued = 0, seen = 0;
     for (int last = 0; !last;) {
         last = !running;
         otel_torch_read(0, &reading);
         CHECK(reading.open <= THREADS && total(reading.counts) >= seen);
         seen = total(reading.counts);
+        CHECK(otel_torch_next_open(0, &open) < 0 || open.start_us == 5000);
         for (uint64_t i = 0; i < otel_torch_keys_seen(); i++)
             CHECK(!otel_torch_key(i) || strlen(otel_torch_key(i)) <= MAX_KEY_LENGTH);
         for (; otel_torch_pop_slow_wait(&slow); queued++) CHECK(slow.counter == 0 && slow.duration_us == LONGEST);
     }
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+    otel_torch_mark_jobs_thread((uintptr_t)threads[0], 0);
 
     CHECK(seen == THREADS * WAITS && reading.open == 0 && reading.min_us == 1 && reading.max_us == LONGEST);
     CHECK(total(reading.sums_us) == (uint64_t)THREADS * (WAITS / LONGEST) * LONGEST * (LONGEST + 1) / 2);
@@ -81,16 +86,33 @@ int main(void) {
     intptr_t first = shared.start(shared.self, 7000), second = shared.start(shared.self, 9000);
     shared.stop(shared.self, 9500, first);
     otel_torch_read(0, &reading);
-    CHECK(total(reading.counts) == 1 && reading.open == 1 && reading.open_since_ms == 7 && otel_torch_next_open(0) == 0);
+    CHECK(total(reading.counts) == 1 && reading.open == 1);
+    CHECK(otel_torch_next_open(0, &open) >= 0 && open.counter == 0 && open.start_us == 9000);
 
     /* A wait that is open across a fork is the parent's. */
     int status;
     if (fork() == 0) {
         shared.stop(shared.self, 9900, second);
         otel_torch_read(0, &reading);
-        _exit(reading.open != 0 || total(reading.counts) != 1);
+        _exit(reading.open != 0 || otel_torch_next_open(0, &open) >= 0 || total(reading.counts) != 1);
     }
     CHECK(wait(&status) > 0 && status == 0);
+
+    /* A long wait of a thread that is not the job's is neither open nor in the histogram. */
+    otel_torch_mark_jobs_thread((uintptr_t)pthread_self(), 0);
+    CHECK(otel_torch_next_open(0, &open) < 0);
+    shared.stop(shared.self, 9000 + BACKGROUND_US, second);
+    otel_torch_read(0, &reading);
+    CHECK(total(reading.counts) == 1 && reading.background_us == BACKGROUND_US && reading.open == 0);
+
+    /* Waits that find no slot are still counted, also across the time at which a context's clock wraps. */
+    intptr_t nested[2 * SLOT_TRIES];
+    int64_t wrap = INT64_C(3) << (64 - TIME_SHIFT);
+    for (int i = 0; i < 2 * SLOT_TRIES; i++) nested[i] = edges.start(edges.self, wrap - 3);
+    for (int i = 0; i < 2 * SLOT_TRIES; i++) edges.stop(edges.self, wrap + 4, nested[i]);
+    otel_torch_read(1, &reading);
+    CHECK(total(reading.counts) == 2 * SLOT_TRIES && reading.min_us == 7 && reading.max_us == 7);
+    for (int i = 0; i < SLOTS; i++) CHECK(slots[i].thread == 0);
 
     for (int i = 0; i < BUCKETS - 1; i++) printf("%llu\n", (unsigned long long)BOUNDS[i]);
     return 0;

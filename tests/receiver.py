@@ -1,9 +1,12 @@
 """OTLP receivers on a free loopback port. The HTTP one can misbehave."""
 
 import base64
+import contextlib
+import ssl
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 
 from google.protobuf.json_format import MessageToDict
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics
@@ -70,9 +73,12 @@ class Receiver:
 
 
 class GrpcReceiver:
-    def __init__(self):
+    """`answer(context, number)` gives the reply's bytes, or aborts."""
+
+    def __init__(self, answer=lambda context, number: b""):
         import grpc
 
+        self._answer = answer
         self.requests, self.headers = [], []
         self._server = grpc.server(ThreadPoolExecutor(2))
         for service, request in zip(("trace.v1.Trace", "metrics.v1.Metrics"), REQUESTS.values(), strict=True):
@@ -85,9 +91,58 @@ class GrpcReceiver:
     def _export(self, request, context):
         self.headers.append(dict(context.invocation_metadata()))
         self.requests.append(as_json(request))
-        return b""
+        return self._answer(context, len(self.requests))
 
     telemetry = property(lambda self: Telemetry(list(self.requests)))
 
     def close(self):
         self._server.stop(0).wait()
+
+
+@contextlib.contextmanager
+def server(answer, tls=None):
+    """`answer(path, number)` gives the status, headers and body. Yields the URL and the requests so far."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            seen.append((self.path, self.headers, self.rfile.read(int(self.headers["Content-Length"]))))
+            status, headers, body = answer(self.path, len(seen))
+            self.send_response(status)
+            for name, value in headers.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+            self.close_connection = True
+
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
+        if tls:
+            listener.socket = tls.wrap_socket(listener.socket, server_side=True)
+        threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http{'s' if tls else ''}://127.0.0.1:{listener.server_port}", seen
+        finally:
+            listener.shutdown()
+
+
+def accept(path, number):
+    return 200, {}, b""
+
+
+def self_signed(folder):
+    """A server's TLS context for 127.0.0.1, its certificate and its key."""
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    return tls, certificate, key
+
+
+def partial_success(rejected, reason):
+    """A reply's bytes. They are the same for both signals."""
+    reply = traces.ExportTraceServiceResponse(partial_success={"rejected_spans": rejected, "error_message": reason})
+    return reply.SerializeToString()

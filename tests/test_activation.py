@@ -16,6 +16,8 @@ fact(before=loaded("otel_torch", "opentelemetry", "torch", "ctypes"))
 import torch
 fact(after=loaded("otel_torch", "opentelemetry"), heavy=loaded("torch._dynamo", "grpc", "rich", "google.protobuf"))
 fact(loader=type(torch.__loader__).__name__)
+if "otel_torch" in sys.modules:
+    sys.modules["otel_torch"].flush()  # A process that only imports torch keeps no files.
 """
 
 

@@ -89,7 +89,7 @@ CHANGES = {
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return run_in(tmp_path_factory.mktemp("changed"), SCRIPT, *CHANGES, plugin=False)
+    return run_in(tmp_path_factory.mktemp("changed"), SCRIPT, *CHANGES, plugin=False, warm=True)
 
 
 @pytest.mark.parametrize(("number", "change"), list(enumerate(CHANGES)), ids=list(CHANGES))
@@ -101,3 +101,10 @@ def test_only_that_probe_is_lost(job, number, change):
     lost = "collectives" if CHANGES[change] in ("process_groups", "flight_recorder") else CHANGES[change]
     exported = {point.name for point in job.telemetry.points if point["service.name"] == str(number)}
     assert {metric for probe, metric in METRICS.items() if probe != lost} <= exported
+
+
+def test_a_torch_that_cannot_hide_hooks_from_dynamo_costs_one_line_and_no_probe(run):
+    job = run(SCRIPT, 'missing(torch._C._dynamo.eval_frame, "_FrameExecStrategy")', plugin=False)
+    (message,) = [line for line in (job.folder / "stderr0").read_text().splitlines() if line.startswith("otel_torch:")]
+    assert ("hiding from Dynamo failed" in message, job.facts) == (True, {"0": 2})
+    assert set(METRICS.values()) <= {point.name for point in job.telemetry.points}

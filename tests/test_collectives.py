@@ -6,6 +6,8 @@ import pytest
 from harness import GLOO_TRACKS_ALL, HAS_HOOKS, TORCH, free_port
 from harness import run as run_in
 
+pytestmark = pytest.mark.warm
+
 PARALLEL = """
 import pickle, time
 import torch, torch.distributed as dist

@@ -4,6 +4,8 @@ import pytest
 from harness import CASES, TORCH, line_of
 from harness import run as run_in
 
+pytestmark = pytest.mark.warm
+
 TRIGGER, OUTCOME, ID = "pytorch.compile.trigger", "pytorch.compile.outcome", "pytorch.compile.id"
 
 
@@ -389,7 +391,7 @@ def test_compiles_nest_under_traceparent_and_the_environment_stays_as_it_was(run
     fact(changed=sorted(name for name, _ in set(os.environ.items()) ^ set(before.items())))
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     """
-    job = run(script, TRACEPARENT=f"00-{trace_id}-{span_id}-01")
+    job = run(script, warm=False, TRACEPARENT=f"00-{trace_id}-{span_id}-01")
     spans = [*job.telemetry.compiles(), *job.telemetry.named("startup")]
     assert [(span.trace, span.parent) for span in spans] == [(trace_id, span_id)] * 2
-    assert job.facts["changed"] == run(script, plugin=False).facts["changed"]
+    assert job.facts["changed"] == run(script, warm=False, plugin=False).facts["changed"]

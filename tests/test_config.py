@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from otel_torch import _config
-from otel_torch._config import load
+from otel_torch._settings import config as _config
+from otel_torch._settings.config import load
 
 
 def test_defaults():
@@ -48,6 +48,8 @@ def test_durations(text, seconds):
         ("OTEL_TRACES_EXPORTER", "zipkin"),
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"),
         ("OTEL_METRIC_EXPORT_INTERVAL", "often"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "never"),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd"),
         ("TRACEPARENT", "abc"),
     ],
 )
@@ -97,6 +99,20 @@ def test_a_bad_endpoint_sends_nothing_anywhere(given):
 def test_the_other_protocols_port_is_named_as_the_cause(port, protocol, fix):
     config = load({"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://host:{port}", "OTEL_EXPORTER_OTLP_PROTOCOL": protocol})
     assert fix in config.traces.otlp.advice
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("10000", 10), ("500", 0.5), ("30", 30), ("300", 300), ("0.2", 0.2), ("200ms", 0.2), ("2h", 300), ("9" * 9, 300)],
+)
+def test_a_timeout_may_be_in_the_specifications_milliseconds_or_pythons_seconds(text, seconds):
+    config = load({"OTEL_EXPORTER_OTLP_TIMEOUT": "7", "OTEL_EXPORTER_OTLP_TRACES_TIMEOUT": text})
+    assert (config.traces.otlp.timeout, config.metrics.otlp.timeout, config.problems) == (seconds, 7, ())
+
+
+def test_a_credential_provider_of_the_sdk_is_said_not_to_be_used():
+    (problem,) = load({"OTEL_PYTHON_EXPORTER_OTLP_HTTP_CREDENTIAL_PROVIDER": "gcp_http_credentials"}).problems
+    assert "CREDENTIAL_PROVIDER is not used" in problem
 
 
 def test_secrets_are_never_shown():

@@ -10,8 +10,10 @@ import time
 import pytest
 from google.protobuf.json_format import ParseDict
 from harness import eventually, free_port
-from receiver import REQUESTS, GrpcReceiver, Receiver, as_json
+from receiver import REQUESTS, GrpcReceiver, Receiver, as_json, partial_success, server
 from telemetry import Telemetry
+
+pytestmark = pytest.mark.warm
 
 WORK = """
 import atexit, random, sys, time
@@ -68,7 +70,7 @@ def test_grpc(run):
     assert receiver.headers[0]["team"] == "ml"
 
 
-def test_the_files_say_what_the_sdks_own_encoder_says(run, receiver):
+def test_the_files_say_what_the_endpoint_is_sent(run, receiver):
     def base64_ids(line):
         return re.sub(r'(Id":")(\w+)', lambda m: m[1] + base64.b64encode(bytes.fromhex(m[2])).decode(), line)
 
@@ -116,6 +118,11 @@ def test_console_and_none(run):
     assert "pytorch.wait_counter.duration" not in job.stdout
 
 
+def test_metrics_on_the_console(run):
+    job = run(WORK, 0, code=3, OTEL_TORCH_DIR=None, OTEL_TRACES_EXPORTER="none", OTEL_METRICS_EXPORTER="console")
+    assert re.search(r'"work"\s*},[^}]*"count": 3,', job.stdout)
+
+
 def test_the_standard_sampler_decides_for_steps_and_their_children_alike(run):
     telemetry = run(WORK, 0, code=3, OTEL_TRACES_SAMPLER="parentbased_always_off", **QUICK).telemetry
     assert (telemetry.spans, telemetry.total("pytorch.wait_counter.duration", "work")) == ([], 3)
@@ -149,6 +156,44 @@ def test_a_broken_collector_costs_one_line_and_at_most_two_seconds(run, receiver
     assert {"refused": "Connection refused", 429: "Too Many Requests", 500: "500"}.get(mode, "") in job.messages[0]
     assert "hunter2" not in job.stderr
     assert mode != 500 or job.telemetry.total("pytorch.telemetry.dropped", "export_failed") >= 3
+
+
+@pytest.mark.parametrize(
+    ("answer", "said", "reason"),
+    [
+        ((302, {"Location": "/login?token=hunter2"}, b""), "a redirect to http://127.0.0.1:", "export_failed"),
+        ((200, {}, partial_success(1, "too old")), "rejected 1 span (too old)", "export_rejected"),
+    ],
+    ids=["redirect", "partial success"],
+)
+def test_what_an_endpoint_leaves_out_is_counted_even_at_exit_and_costs_one_line(run, answer, said, reason):
+    with server(lambda path, number: answer if "traces" in path else (200, {}, b"")) as (url, seen):
+        job = run(WORK, 0, code=3, messages=1, OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_TORCH_SLOW_WAIT="10ms")
+    assert_unharmed(job)
+    assert (said in job.messages[0], "hunter2" in job.stderr) == (True, False)
+    requests = sum("traces" in path for path, _, _ in seen)
+    lost = requests if reason == "export_rejected" else len(job.telemetry.spans)
+    assert job.telemetry.total("pytorch.telemetry.dropped", reason) == lost > 0
+
+
+def test_exporting_over_http_loads_little_and_leaves_no_thread_behind(run, receiver):
+    script = """
+    import os, sys, time, torch, otel_torch
+    threads = lambda: len(os.listdir("/proc/self/task"))
+    before = threads()
+    otel_torch.instrument()
+    with torch.monitor._WaitCounter("work").guard():
+        otel_torch.flush()
+    otel_torch.uninstrument()
+    deadline = time.monotonic() + 30
+    while threads() > before and time.monotonic() < deadline:
+        time.sleep(0.05)
+    heavy = ("requests", "urllib3", "grpc", "opentelemetry.sdk.metrics", "opentelemetry.exporter")
+    fact(left=threads() - before, heavy=[name for name in heavy if name in sys.modules])
+    """
+    job = run(script, plugin=False, OTEL_TORCH_DIR=None, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url)
+    assert job.facts == {"left": 0, "heavy": []}
+    assert receiver.telemetry.total("pytorch.wait_counter.duration", "work") == 1
 
 
 def test_delivery_resumes_when_the_collector_is_back_and_the_queue_stays_bounded(start):
@@ -229,14 +274,14 @@ def test_files_rotate_under_the_cap_and_keep_the_start_and_the_end(run):
 
 def test_an_exporter_that_cannot_be_imported_costs_one_line_and_the_files_go_on(run, receiver):
     clash = "import sys\nsys.modules['google.protobuf'] = None"
-    job = run(clash + WORK, 0, code=3, messages=1, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url, **QUICK)
+    job = run(clash + WORK, 0, code=3, messages=1, warm=False, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url, **QUICK)
     assert "OTLP exporter" in job.messages[0]
     assert_unharmed(job)
     assert_delivered(job.telemetry)
 
 
 def test_an_sdk_that_cannot_be_imported_costs_one_line(run):
-    job = run("import sys\nsys.modules['opentelemetry.sdk'] = None" + WORK, 0, code=3, messages=1)
+    job = run("import sys\nsys.modules['opentelemetry.sdk'] = None" + WORK, 0, code=3, messages=1, warm=False)
     assert_unharmed(job)
 
 
@@ -259,7 +304,7 @@ def test_a_span_processor_that_raises_costs_one_line(run, method):
     assert job.telemetry.total("pytorch.compile.duration") == 2
 
 
-def test_hostile_names_and_numbers_lose_no_batch(run, receiver):
+def test_hostile_names_and_numbers_lose_no_batch(start, receiver):
     script = """
     import time, torch, otel_torch
     def function(x, number):
@@ -272,9 +317,9 @@ def test_hostile_names_and_numbers_lose_no_batch(run, receiver):
     spans = otel_torch._runtime.current._hub.spans
     spans.emit("odd \\udc80", None, 1, 2, {"a": float("nan"), "b": float("-inf"), "c": [float("inf"), float("nan")]})
     """
-    job = run(
+    job = start(
         script, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url, OTEL_SERVICE_NAME="caf\udce9", OTEL_TORCH_SLOW_WAIT="10ms"
-    )
+    ).wait(declared=False)
     for telemetry in (job.telemetry, receiver.telemetry):
         assert [(len(span.name), span["code.file.path"]) for span in telemetry.compiles()] == [
             (200, "caf\\udce9.py")

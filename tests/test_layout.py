@@ -2,13 +2,17 @@
 
 import ast
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
 from harness import ROOT, environment
 
-from otel_torch import _config, _names
+from otel_torch._schema import names as _names
+from otel_torch._schema import probes
+from otel_torch._settings import config as _config
+from otel_torch.report.rules import RULES
 
 PACKAGE = ROOT / "otel_torch"
 SOURCES = sorted(PACKAGE.rglob("*.py"))
@@ -72,16 +76,47 @@ def test_the_documented_defaults_are_the_real_ones():
 
 
 def test_the_reference_lists_exactly_the_codes_telemetry():
-    documented = set(re.findall(r"`((?:pytorch|code|error|otel)\.[a-z_.]+)`", (ROOT / "docs/telemetry.md").read_text()))
-    values = [value for name, value in vars(_names).items() if name.isupper() and isinstance(value, str)]
+    documented = set(
+        re.findall(
+            r"`((?:pytorch|code|error|otel|service|host|process|exception|hw|cpu)\.[a-z_.]+)`",
+            (ROOT / "docs/telemetry.md").read_text(),
+        )
+    )
+    values = _names.ATTRIBUTES
     assert documented == {value for value in values if "." in value} | {metric.name for metric in _names.METRICS}
 
 
 def test_the_reference_lists_every_reason_for_a_drop():
-    code = "".join(path.read_text() for path in SOURCES)
-    reasons = set(re.findall(r'(?:\.drop\(|Mailbox\([\w.]+, )"(\w+)"', code))
+    reasons = set(_names.Drop.meanings)
     assert len(reasons) > 8
     assert reasons <= set(re.findall(r"`(\w+)`", (ROOT / "docs/telemetry.md").read_text()))
+
+
+def test_the_generated_parts_of_the_docs_are_current():
+    generate = runpy.run_path(str(ROOT / "docs/generate.py"))
+    texts = {page.name: page.read_text() for page in DOCS}
+    assert [name for name, text in texts.items() if generate["filled"](text) != text] == [], "run `make docs`"
+    assert {match[1] for text in texts.values() for match in generate["PART"].findall(text)} == set(generate["PARTS"])
+
+
+def test_no_telemetry_name_is_spelt_out_away_from_its_declaration():
+    declared = {key for key in _names.ATTRIBUTES if "." in key} | {metric.name for metric in _names.METRICS}
+    for path in (path for path in SOURCES if parts_of(path)[0] != "_schema"):
+        literals = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
+        assert literals & declared == set(), path
+
+
+def test_no_private_name_of_torch_is_read_outside_its_package():
+    for path in (path for path in SOURCES if parts_of(path)[0] != "_torch"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        spelt = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)] + list(imports_of(path))
+        assert [name for name in spelt if re.match(r"torch\.(.*\.)?_[^_]", name)] == [], path
+
+
+def test_each_rule_and_probe_needs_only_probes_that_come_before_it():
+    order = [probe.name for probe in probes.PROBES]
+    assert all(set(probe.needs) <= set(order[:index]) for index, probe in enumerate(probes.PROBES))
+    assert all(set(rule.probes) <= set(order) and rule.find.__doc__ for rule in RULES)
 
 
 @pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)

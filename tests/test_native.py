@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from otel_torch._names import BUCKET_BOUNDS
 from otel_torch._native import backend
+from otel_torch._schema.names import BUCKET_BOUNDS
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])

@@ -10,7 +10,7 @@ import time
 import pytest
 from harness import CASES, GLOO_TRACKS_ALL, TORCH, environment, eventually, free_port
 
-pytestmark = pytest.mark.serial
+pytestmark = [pytest.mark.serial, pytest.mark.warm]
 
 TIMEOUT = 2
 
@@ -99,7 +99,7 @@ def test_a_rank_blocked_in_its_dataloader_and_the_dumps_that_torchfrtrace_reads(
         def __iter__(self):
             time.sleep(600 if rank == 1 else 0)
             yield x
-    for batch in torch.utils.data.DataLoader(Stuck(), num_workers=1):  # CULPRIT
+    for batch in torch.utils.data.DataLoader(Stuck(), num_workers=1, multiprocessing_context="fork"):  # CULPRIT
         dist.all_reduce(x)
     """)
     span = verdict_of(job)
@@ -282,6 +282,43 @@ def test_a_compiling_rank_is_explained_before_the_groups_timeout_and_not_aborted
     assert who(span) == ("compiling", [1], [0], [])
     assert (span["pytorch.compile.id"], span["pytorch.stall.activity"], span.error) == ("0/1", "compile", None)
     assert 4 <= span.seconds < 8
+
+
+def test_a_rank_that_kept_the_gil_before_it_had_a_store_is_still_heard(run):
+    script = """
+    import ctypes, os, torch, torch._dynamo, torch.distributed as dist
+    culprit = os.environ["RANK"] == "1"
+    ctypes.PyDLL(None).sleep(2 * culprit)
+    dist.init_process_group("gloo")
+    dist.barrier()
+    ctypes.PyDLL(None).sleep(12 * culprit)  # CULPRIT
+    dist.barrier()
+    """
+    job = run(script, ranks=2, messages=None, OTEL_TORCH_STALL_TIMEOUT=4)
+    assert f"keeps the GIL at train.py:{job.line('CULPRIT')}" in job.stderr
+
+
+def test_a_process_that_waits_for_a_person_reports_no_age_that_could_raise_an_alert(run):
+    script = """
+    import os, sys, threading, time, torch, otel_torch
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+    reader, (keys, keyboard) = InMemoryMetricReader(), os.pipe()
+    otel_torch.instrument(meter_provider=MeterProvider([reader]))
+    def look(name):
+        time.sleep(2.5)
+        (scope,) = reader.get_metrics_data().resource_metrics[0].scope_metrics
+        fact(**{name: any(metric.name == "pytorch.progress.age" for metric in scope.metrics)})
+        os.write(keyboard, b"\\n")
+    sys.stdin = open(keys)
+    otel_torch.heartbeat()
+    threading.Thread(target=look, args=("at_the_terminal",)).start()
+    input()
+    otel_torch.heartbeat()
+    look("asleep")
+    """
+    job = run(script, plugin=False, messages=None, OTEL_TORCH_STALL_TIMEOUT=4)
+    assert (job.facts["at_the_terminal"], job.facts["asleep"]) == (False, True)
 
 
 def test_one_process_is_idle_in_peace_but_not_in_an_open_wait_or_after_training(start):

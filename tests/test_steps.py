@@ -64,6 +64,34 @@ def test_a_compiled_subclass_that_calls_super_counts_once(run):
     assert run(script).telemetry.total("pytorch.step.duration") == 4
 
 
+@pytest.mark.warm
+@pytest.mark.parametrize(
+    ("loop", "steps"),
+    [
+        ("for _ in range(3000): first.step()", 3000),
+        ("for each in [first] * 500 + [second] * 500: each.step()", 1000),
+        ("for each in [first] * 500 + [second, first] * 500: each.step()", 1000),
+        ("for each in [child] * 500 + [first] * 500: each.step()", 1000),
+        ("for _ in range(500): torch.optim.SGD([weight]).step()", 500),
+        ("for _ in range(500): threads.submit(first.step).result()", 500),
+    ],
+)
+def test_a_burst_of_brief_steps_is_counted_exactly(run, loop, steps):
+    script = f"""
+    import concurrent.futures, torch
+    class Child(torch.optim.SGD):
+        def step(self):
+            return super().step()
+    weight = torch.ones(1, requires_grad=True)
+    first, second, child = torch.optim.SGD([weight]), torch.optim.SGD([weight]), Child([weight])
+    threads = concurrent.futures.ThreadPoolExecutor(2)
+    {loop}
+    """
+    telemetry = run(script, OTEL_TORCH_STEP_INTERVAL=100).telemetry
+    assert telemetry.total("pytorch.step.duration") == steps
+    assert set(range(100, steps + 1, 100)) <= {span["pytorch.step.number"] for span in telemetry.named("step")}
+
+
 def test_the_first_every_nth_slow_and_compiling_steps_are_kept(training):
     kept = {span["pytorch.step.number"]: span["pytorch.step.kept_because"] for span in training[1].named("step")}
     expected = {**dict.fromkeys(range(1, 6), "first"), 25: "interval", 33: "slow", 45: "compile", 50: "interval"}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from otel_torch._stall import wording
+from otel_torch._stall import phrases as wording
 from otel_torch._stall.state import AllClear, Issued, LeaseState, OpenWait, RankState, Waiting, from_runs, to_runs
 from otel_torch._stall.verdict import is_troubled, judge, judge_alone
 

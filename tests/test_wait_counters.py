@@ -1,10 +1,16 @@
 """Wait counters, through our own pipeline and through a caller's provider."""
 
+import json
+import subprocess
+import sys
+
 import pytest
-from harness import free_port
+from harness import environment, free_port
 from harness import run as run_in
 
-from otel_torch._names import BUCKET_BOUNDS
+from otel_torch._schema.names import BUCKET_BOUNDS
+
+pytestmark = pytest.mark.warm
 
 DURATION, SET = "pytorch.wait_counter.duration", "pytorch.wait_counter.TCPStore__set"
 
@@ -107,3 +113,80 @@ def test_a_flood_of_slow_waits_is_bounded_and_counted(run):
     spans, dropped = len(telemetry.named("wait brief")), telemetry.total("pytorch.telemetry.dropped")
     assert 0 < spans < 300
     assert spans + dropped - telemetry.total("pytorch.telemetry.dropped", "step_children") == 3000
+
+
+BESIDE = """
+import threading, time, torch, otel_torch
+from otel_torch import _runtime
+from torch.monitor import _WaitCounter
+
+NAMES = [
+    "pytorch.ProcessGroupNCCL__Watchdog__run",
+    "pytorch.ProcessGroupNCCL__HeartbeatMonitor__runLoop",
+    "pytorch.wait_counter.TCPStore__wait",
+]
+done, started = threading.Event(), threading.Barrier(len(NAMES) + 1)
+
+def hold(name):
+    with _WaitCounter(name).guard():
+        started.wait()
+        done.wait()
+
+threads = [threading.Thread(target=hold, args=[name]) for name in NAMES]
+for thread in threads:
+    thread.start()
+started.wait()
+time.sleep(3.5)
+with _WaitCounter(NAMES[-1]).guard():
+    fact(open=_runtime.current._hub.activity.open_waits())
+otel_torch.flush()
+done.set()
+for thread in threads:
+    thread.join()
+"""
+
+
+@pytest.mark.parametrize("detail", [None, "basic"])
+def test_counters_that_side_threads_hold_are_no_stall_no_slow_wait_and_have_no_age(run, detail):
+    job = run(BESIDE, OTEL_TORCH_STALL_TIMEOUT=1, OTEL_TORCH_STALL_ACTION="abort", OTEL_TORCH_DETAIL=detail)
+    ((key, age),) = job.facts["open"]  # The job's own wait has its own age, in a counter that it shares.
+    assert (key, age < 3) == ("pytorch.wait_counter.TCPStore__wait", True)
+    telemetry, watchdog = job.telemetry, "pytorch.ProcessGroupNCCL__Watchdog__run"
+    assert [point.value for point in telemetry.history("pytorch.wait_counter.active", watchdog)][-2:] == [1, 0]
+    assert {point.value for point in telemetry.history("pytorch.wait_counter.age", watchdog)} == {0}
+    assert telemetry.total("pytorch.wait_counter.background", watchdog) >= 3.5
+    command = [sys.executable, "-m", "otel_torch", "report", "--json", job.directory]
+    assert json.loads(subprocess.run(command, env=environment(), capture_output=True).stdout)["findings"] == []
+
+
+def test_a_thread_that_trains_holds_a_lease_or_joins_a_group_is_the_jobs(run):
+    script = """
+    import sys, threading, time, torch, torch.distributed as dist, otel_torch
+    from otel_torch import _runtime
+    activity = _runtime.current._hub.activity
+
+    def wait(name):
+        with torch.monitor._WaitCounter(name).guard():
+            time.sleep(1.05)
+            fact(**{name: [key for key, _ in activity.open_waits()]})
+
+    def train():
+        torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+        wait("trains")
+
+    def lease():
+        with otel_torch.lease(60, "loading"):
+            wait("leases")
+
+    def join():
+        dist.distributed_c10d.rendezvous("tcp://127.0.0.1:" + sys.argv[1], 0, 1)  # Lazy: it connects to nothing.
+        wait("joins")
+
+    for work in (join, lease, train):
+        thread = threading.Thread(target=work)
+        thread.start(), thread.join()
+    """
+    job = run(script, free_port())
+    assert job.facts == {name: [name] for name in ("trains", "leases", "joins")}
+    for name in job.facts:
+        assert (len(job.telemetry.named(f"wait {name}")), job.telemetry.total(DURATION, name)) == (1, 1)

@@ -40,8 +40,8 @@ class _Witness:
         return os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
 
 
-def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """The exit code, or minus the signal that ended it. Raises OSError if the command cannot start."""
+def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> tuple[int, int]:
+    """Its id, and its exit code or minus the signal that ended it. Raises OSError if the command cannot start."""
     # A signal that we were told to ignore, as by nohup, stays ignored in the child.
     passed_on = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
     awaited = {*passed_on, signal.SIGCHLD}
@@ -54,7 +54,7 @@ def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> int:
             number = signal.sigwait(awaited)
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                return os.waitstatus_to_exitcode(status)
+                return pid, os.waitstatus_to_exitcode(status)
             if number != signal.SIGCHLD:
                 to_the_group = witness.dismiss(_WITNESS_SECONDS) is not None
                 witness = _Witness()

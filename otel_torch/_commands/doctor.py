@@ -11,18 +11,22 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from rich.text import Text
 
-from otel_torch import __version__, _config
+from otel_torch import __version__
+from otel_torch._base.text import describe_error
+from otel_torch._base.wording import duration, first_line, plain
 from otel_torch._commands import FAILED
 from otel_torch._native import backend
-from otel_torch._text import describe_error
+from otel_torch._otlp.refusal import Refused
+from otel_torch._schema import names, probes
+from otel_torch._settings import config as _config
 from otel_torch.report import terminal
-from otel_torch.report.wording import duration, first_line, plain
 
 OLDEST_TORCH = (2, 8)
 TEST_SERVICE = "otel-torch-doctor"
@@ -64,13 +68,13 @@ def doctor(environ: Mapping[str, str], as_json: bool) -> int:
 def _checks(config: _config.Config, environ: Mapping[str, str]) -> Iterator[Check]:
     yield Check("otel-torch", "ok", f"{__version__} on Python {platform.python_version()} ({sys.executable})")
     yield _library()
-    yield from _torch(_run_trial(environ), config)
+    yield from _torch(_run_trial(environ, config.device), config)
     yield from _switches(config, environ)
     if config.directory:
         yield _directory(Path(config.directory))
-    for signal in ("traces", "metrics"):
-        if otlp := getattr(config, signal).otlp:
-            yield _endpoint(signal, otlp, environ)
+    for route in (config.traces, config.metrics):
+        if route.otlp:
+            yield _endpoint(route.otlp)
 
 
 def _library() -> Check:
@@ -82,7 +86,7 @@ def _library() -> Check:
     return Check("C library", "ok", backend.PATH)
 
 
-def _run_trial(environ: Mapping[str, str]) -> dict[str, Any]:
+def _run_trial(environ: Mapping[str, str], device: bool) -> dict[str, Any]:
     """In its own process, with files as its only destination, and not posing as a rank of the user's job."""
     foreign = re.compile(r"OTEL_|TORCHELASTIC_|SLURM_|(LOCAL_)?(RANK|WORLD_SIZE)$")
     with tempfile.TemporaryDirectory() as folder:
@@ -91,7 +95,7 @@ def _run_trial(environ: Mapping[str, str]) -> dict[str, Any]:
         try:
             ended = subprocess.run(
                 [sys.executable, "-m", "otel_torch._commands.trial", str(result)],
-                env={**clean, "OTEL_TORCH_ENABLED": "1", "OTEL_TORCH_DIR": folder},
+                env={**clean, "OTEL_TORCH_ENABLED": "1", "OTEL_TORCH_DIR": folder, "OTEL_TORCH_DEVICE": str(device)},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
@@ -123,13 +127,8 @@ def _torch(trial: dict[str, Any], config: _config.Config) -> Iterator[Check]:
         yield Check("torch", "fail", f"{trial['torch']} is older than {oldest}", f"upgrade torch to {oldest} or later")
     else:
         yield Check("torch", "ok", trial["torch"])
-    for name, state in trial.get("probes", {}).items():
-        if name in config.disabled_probes:
-            yield Check(f"probe {name}", "note", "off by OTEL_TORCH_DISABLED_PROBES")
-        elif state == "on":
-            yield Check(f"probe {name}", "ok", "on")
-        else:
-            yield Check(f"probe {name}", "fail", state, "mend any failure above, or upgrade otel-torch for this torch")
+    if "probes" in trial:
+        yield from _probes(trial["probes"], config)
     if "error" in trial or not trial["wrote"]:
         cause = first_line(trial.get("error") or " ".join(trial["said"]) or "it wrote no telemetry", 400)
         yield Check("trial run", "fail", cause, "run `pip check` to look for packages whose versions clash")
@@ -137,11 +136,29 @@ def _torch(trial: dict[str, Any], config: _config.Config) -> Iterator[Check]:
         yield Check("trial run", "ok", "a compiled two-step training loop wrote telemetry")
 
 
+def _probes(in_trial: Mapping[str, str], config: _config.Config) -> Iterator[Check]:
+    """The trial ran with every probe that is on by default or was asked for. The job's settings may switch some off."""
+    faults = {name: s.removeprefix(probes.FAILED) for name, s in in_trial.items() if s.startswith(probes.FAILED)}
+    states = probes.states(config.disabled_probes, faults, opted_in=config.device)
+    for probe in probes.PROBES:
+        name, state = f"probe {probe.name}", states[probe.name]
+        if state == probes.ON:
+            yield Check(name, "ok", state)
+        elif state.startswith(probes.FAILED):
+            fix = "mend any failure above, or upgrade otel-torch for this torch. OTEL_TORCH_DEBUG=1 shows the traceback"
+            yield Check(name, "fail", f"{faults[probe.name]}, so {probe.cost}", fix)
+        else:
+            yield Check(name, "note", state)
+
+
 def _switches(config: _config.Config, environ: Mapping[str, str]) -> Iterator[Check]:
     for problem in config.problems:
         yield Check("settings", "fail", problem, "correct or unset the variable")
     if config.sdk_disabled:
         yield Check("settings", "fail", "OTEL_SDK_DISABLED switches all telemetry off", "unset OTEL_SDK_DISABLED")
+    if config.sdk_config_file:
+        fix = "start the job with opentelemetry-instrument, or set the OTEL_EXPORTER_OTLP_* variables"
+        yield Check("settings", "note", "the plugin's own exporter does not use OTEL_CONFIG_FILE", fix)
     value = _config.unquote(environ.get("OTEL_TORCH_ENABLED", ""))
     try:
         if not _config.parse_switch(value):
@@ -160,28 +177,32 @@ def _directory(folder: Path) -> Check:
     return Check("folder", "ok", f"{folder} can be written")
 
 
-def _endpoint(signal: str, otlp: _config.Otlp, environ: Mapping[str, str]) -> Check:
-    name = f"{signal} endpoint"
+def _endpoint(otlp: _config.Otlp) -> Check:
+    signal, name = otlp.signal, f"{otlp.signal} endpoint"
     try:
-        from otel_torch._commands.endpoint import REQUESTS, Endpoint, Refused
+        from otel_torch._otlp.client import Client
+        from otel_torch._otlp.messages import REQUESTS
+
+        client = Client(otlp)
     except Exception as error:  # A protobuf that does not suit the generated code can raise anything.
         return Check(name, "fail", describe_error(error), "run `pip check`, and mend protobuf's version")
     request = REQUESTS[signal]()
     if signal == "traces":
         resource = request.resource_spans.add()
-        resource.resource.attributes.add(key="service.name").value.string_value = TEST_SERVICE
+        resource.resource.attributes.add(key=names.SERVICE_NAME).value.string_value = TEST_SERVICE
         now = time.time_ns()
         span = resource.scope_spans.add().spans.add(name="doctor", start_time_unix_nano=now, end_time_unix_nano=now)
         span.trace_id, span.span_id = os.urandom(16), os.urandom(8)
     try:
-        rejected, reason = Endpoint(signal, otlp, environ).export(request)
+        with closing(client):
+            receipt = client.export(request)
     except Refused as refusal:
         if refusal.unsupported and signal == "metrics":
             fix = "Jaeger takes only traces: put a Collector in front of it, or set OTEL_METRICS_EXPORTER=none"
             return Check(name, "fail", f"{otlp.shown} takes no metrics ({refusal})", fix)
         return Check(name, "fail", f"{otlp.shown}: {refusal}", refusal.fix)
-    if rejected:
-        return Check(name, "fail", f"{otlp.shown} rejected the test data: {reason}", "see the server's log")
+    if receipt.rejected:
+        return Check(name, "fail", f"{otlp.shown} rejected the test data: {receipt.reason}", "see the server's log")
     what = f"a span of the service {TEST_SERVICE}" if signal == "traces" else "an empty request"
     return Check(name, "ok", f"{otlp.shown} accepted {what}")
 
@@ -202,6 +223,9 @@ def _settings(config: _config.Config) -> dict[str, str]:
         "OTEL_TORCH_STALL_TIMEOUT": f"{config.stall_timeout:g} s",
         "OTEL_TORCH_COMPILE_LEASE": f"{config.compile_lease:g} s",
         "OTEL_TORCH_STALL_ACTION": config.stall_action,
+        "OTEL_TORCH_BUSY_TIMEOUTS": str(config.busy_timeouts),
+        "OTEL_TORCH_DEVICE": "on" if config.device else "off",
+        "OTEL_TORCH_DEBUG": "on" if config.debug else "off",
     }
 
 
@@ -209,7 +233,7 @@ def _destinations(route: _config.Route, config: _config.Config) -> str:
     places = [f"files in {config.directory}"] if config.directory else []
     if route.otlp:
         headers = "".join(f", {name}=***" for name in route.otlp.headers)
-        places.append(f"{route.otlp.shown} ({route.otlp.protocol}{headers})")
+        places.append(f"{route.otlp.shown} ({route.otlp.protocol}, timeout {route.otlp.timeout:g} s{headers})")
     if route.console:
         places.append("the console")
     return " and ".join(places) or "nowhere"

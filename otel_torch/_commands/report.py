@@ -9,9 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from otel_torch._base.wording import plain
 from otel_torch._commands import FAILED, CommandError
-from otel_torch.report import files, html, recording, terminal
-from otel_torch.report.diagnosis import diagnose
+from otel_torch._schema import names
+from otel_torch.report import accepted, files, html, losses, profile, recording, terminal
+from otel_torch.report.diagnosis import Diagnosis, diagnose
+
+_TELEMETRY = (".jsonl", ".gz", names.STATUS_SUFFIX, names.HELD_SUFFIX, names.EXIT_SUFFIX)
 
 
 @dataclass(frozen=True)
@@ -19,20 +23,36 @@ class Output:
     json: bool
     html: Path | None
     everything: bool
-    fail_on: frozenset[str]
+    fail_on: frozenset[str]  # Kinds, or "any".
+    accept: Path | None = None
+    stacks: Path | None = None
 
     def check(self) -> None:
         """Refuses now what would otherwise fail after a long run or read."""
-        if self.html is not None and (self.html.is_dir() or self.html.name.endswith((".jsonl", ".gz"))):
-            raise CommandError(f"--html needs the name of the page to write, such as report.html, not {self.html}")
+        check_output(self.html, "--html")
+        check_output(self.stacks, "--stacks")
+        if self.accept is not None:
+            accepted.read(self.accept)
+
+
+def check_output(path: Path | None, flag: str) -> None:
+    if path is not None and (path.is_dir() or path.name.endswith(_TELEMETRY)):
+        example = "report.html" if flag == "--html" else "stacks.txt"
+        raise CommandError(f"{flag} needs the name of the file to write, such as {example}, not {path}")
+
+
+def read(paths: Sequence[Path]) -> recording.Recording:
+    found = files.find_files(paths)
+    with terminal.progress("Reading", files.total_bytes(found)) as advance:
+        return recording.read(found, advance)
 
 
 def report(paths: Sequence[Path], output: Output, warnings: Sequence[str] = ()) -> int:
     output.check()
-    found = files.find_files(paths)
-    with terminal.progress("Reading", files.total_bytes(found)) as advance:
-        recorded = recording.read(found, advance)
+    recorded = read(paths)
     diagnosis = diagnose(replace(recorded, warnings=(*warnings, *recorded.warnings)))
+    if output.accept is not None:
+        diagnosis = accepted.marked(diagnosis, accepted.read(output.accept))
     try:
         if output.json:
             print(json.dumps(diagnosis.as_json(), indent=2, allow_nan=False))
@@ -40,19 +60,62 @@ def report(paths: Sequence[Path], output: Output, warnings: Sequence[str] = ()) 
                 terminal.say(warning, "warning:", "yellow")
         else:
             terminal.show(diagnosis, terminal.console(sys.stdout), output.everything)
-    finally:  # A closed pipe does not cost the page.
+    finally:  # A closed pipe does not cost the files.
         if output.html is not None:
-            _write(output.html, html.render(recorded, diagnosis))
-    gated = Counter(finding.kind for finding in diagnosis.findings if finding.kind in output.fail_on)
-    if gated:
-        terminal.say(f"--fail-on found {', '.join(f'{kind} ({n})' for kind, n in gated.items())}", style="bold red")
-    return FAILED if gated else 0
+            write_page(output.html, html.render(recorded, diagnosis))
+        if output.stacks is not None:
+            _write_stacks(output.stacks, recorded)
+    return _gate(diagnosis, output, losses.lost_events(recorded))
 
 
-def _write(path: Path, page: str) -> None:
+def _gate(diagnosis: Diagnosis, output: Output, lost: str | None) -> int:
+    for spot in diagnosis.blind_spots:
+        if spot.rule.kind in output.fail_on:
+            raise CommandError(
+                f"--fail-on {spot.rule.kind} cannot be checked: {spot.reason}. "
+                "Run the job again with that probe on, or leave the kind out."
+            )
+    gated = [
+        each
+        for each in diagnosis.findings
+        if each.actionable and not each.accepted and output.fail_on & {each.kind, "any"}
+    ]
+    if not gated:
+        if output.fail_on and lost:
+            raise CommandError(f"--fail-on found nothing, but cannot vouch for the whole run: {lost}")
+        return 0
+    counts = Counter(finding.kind for finding in gated)
+    terminal.say(f"--fail-on found {', '.join(f'{kind} ({n})' for kind, n in counts.items())}", style="bold red")
+    lines = "".join(f"\n    {line}" for line in list(dict.fromkeys(map(accepted.line_for, gated)))[:20])
+    terminal.say(
+        f"to accept what you know of, put its line in {output.accept or 'a file and give --accept FILE'}:{lines}"
+    )
+    return FAILED
+
+
+def write_page(path: Path, page: str) -> None:
+    _write(path, page)
+    terminal.say(f"wrote {path.absolute().as_uri()}")
+
+
+def _write_stacks(path: Path, recorded: recording.Recording) -> None:
+    milliseconds: Counter[str] = Counter()
+    for job in recorded.jobs:
+        for process in job.processes:
+            label = [f"job {job.id} attempt {job.attempt}"] * (len(recorded.jobs) > 1) + [f"rank {process.rank}"] * (
+                len(job.ranks) > 1
+            )
+            for stack, seconds in profile.folded(" ".join(label), process.profile):
+                milliseconds[plain(stack).replace("\n", " ")] += round(seconds * 1000)
+    if not +milliseconds:
+        raise CommandError("--stacks found no sampled stacks: the job made no steps, or its sampler probe was off")
+    _write(path, "".join(f"{stack} {count}\n" for stack, count in sorted((+milliseconds).items())))
+    terminal.say(f"wrote {path}, which opens in speedscope. Its numbers are milliseconds")
+
+
+def _write(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
+        path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}") from None
-    terminal.say(f"wrote {path}")

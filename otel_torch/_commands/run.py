@@ -12,10 +12,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from otel_torch import _config
-from otel_torch._commands import CANNOT_START, CommandError
+from otel_torch._base import machine
+from otel_torch._commands import CANNOT_START, CommandError, exit_note
 from otel_torch._commands.child import run_to_end
 from otel_torch._commands.report import Output, report
+from otel_torch._settings import config as _config
 from otel_torch.report.files import InputError, telemetry_under
 from otel_torch.report.terminal import say
 
@@ -30,7 +31,8 @@ def run(command: Sequence[str], folder: Path | None, output: Output) -> int:
     earlier = set(telemetry_under(folder))
     environment = {**os.environ, "OTEL_TORCH_ENABLED": "1", "OTEL_TORCH_DIR": str(folder.absolute())}
     try:
-        code = run_to_end(command, environment)
+        oom_kills = machine.oom_kills()
+        pid, code = run_to_end(command, environment)
     except OSError as error:
         hint = f"; did you mean `python {command[0]}`?" if command[0].endswith(".py") else ""
         status = 127 if isinstance(error, FileNotFoundError) else 126
@@ -40,6 +42,9 @@ def run(command: Sequence[str], folder: Path | None, output: Output) -> int:
             with suppress(OSError):
                 folder.rmdir()  # Only if nothing was written.
 
+    if code and set(telemetry_under(folder)) - earlier:
+        with suppress(OSError):  # The report's warning still gives the code.
+            exit_note.write(folder, pid, code, code == -signal.SIGKILL and machine.oom_kills() > oom_kills)
     status = 0
     # Nothing that goes wrong with the report may hide how the command ended.
     try:
@@ -74,12 +79,13 @@ def _report(folder: Path, earlier: set[Path], code: int, output: Output) -> int:
     written = sorted(set(telemetry_under(folder)) - earlier)
     if not written:
         raise InputError(
-            "the command wrote no telemetry. It has to import torch, in a Python environment where otel-torch is "
+            "the command wrote no telemetry. It has to use torch, in a Python environment where otel-torch is "
             "installed. Run `otel-torch doctor` there to check."
         )
     ended = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     print()
     status = report(written, output, [f"The command {ended}."] if code else [])
     sys.stdout.flush()
-    say(f"for the timeline: otel-torch report {shlex.quote(str(folder))} --html report.html")
+    if output.html is None:
+        say(f"for a page with the timeline: otel-torch report {shlex.quote(str(folder))} --html report.html")
     return status

@@ -16,8 +16,6 @@ def _trial(found: dict[str, Any]) -> None:
     import torch
 
     found["torch"] = str(torch.__version__)
-    import torch._dynamo
-
     from otel_torch import _runtime
 
     if _runtime.current is None:

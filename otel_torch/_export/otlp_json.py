@@ -6,40 +6,36 @@ the file exporter depend on the job's protobuf version.
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opentelemetry.sdk.metrics.export import Gauge, Histogram, HistogramDataPoint, Metric, MetricsData
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, StatusCode
 
 from otel_torch import __version__
-from otel_torch._names import SCOPE
+from otel_torch._export.producer import Buckets, Family, Point
+from otel_torch._schema.names import BUCKET_BOUNDS, SCHEMA_URL, SCOPE
 
 Json = dict[str, Any]
 
-_SCOPE = {"name": SCOPE, "version": __version__}
+NO_SPANS = b'{"resourceSpans":[]}\n'
+
+_SCOPE = {"scope": {"name": SCOPE, "version": __version__}, "schemaUrl": SCHEMA_URL}
 _STATUS_ERROR = 2
+_BOUNDS = [int(bound) if bound >= 1 else bound for bound in BUCKET_BOUNDS]
 
 
 def encode_spans(spans: Sequence[ReadableSpan]) -> bytes:
     """One line for spans that share a resource."""
-    scope = {"scope": _SCOPE, "spans": [_span(span) for span in spans]}
-    return _line({"resourceSpans": [{"resource": _resource(spans[0].resource), "scopeSpans": [scope]}]})
+    scope = {**_SCOPE, "spans": [_span(span) for span in spans]}
+    return _line({"resourceSpans": [{**_resource(spans[0].resource), "scopeSpans": [scope]}]})
 
 
-def encode_metrics(data: MetricsData, keep: Callable[[Metric, Any], bool]) -> bytes:
-    """One line with the points that `keep` accepts, or nothing if there are none."""
-    (group,) = data.resource_metrics
-    metrics = [
-        _metric(metric, points)
-        for scope in group.scope_metrics
-        for metric in scope.metrics
-        if (points := [point for point in metric.data.data_points if keep(metric, point)])
-    ]
-    resource = {"resource": _resource(group.resource), "scopeMetrics": [{"scope": _SCOPE, "metrics": metrics}]}
-    return _line({"resourceMetrics": [resource]}) if metrics else b""
+def encode_metrics(resource: Resource, families: Sequence[Family]) -> bytes:
+    """One line."""
+    scope = {**_SCOPE, "metrics": [_metric(family) for family in families]}
+    return _line({"resourceMetrics": [{**_resource(resource), "scopeMetrics": [scope]}]})
 
 
 def _line(request: Json) -> bytes:
@@ -47,7 +43,7 @@ def _line(request: Json) -> bytes:
 
 
 def _resource(resource: Resource) -> Json:
-    return {"attributes": _attributes(resource.attributes)}
+    return {"resource": {"attributes": _attributes(resource.attributes)}, "schemaUrl": SCHEMA_URL}
 
 
 def _span(span: ReadableSpan) -> Json:
@@ -79,29 +75,25 @@ def _ids(context: SpanContext) -> Json:
     return {"traceId": f"{context.trace_id:032x}", "spanId": f"{context.span_id:016x}", **state}
 
 
-def _metric(metric: Metric, points: list[Any]) -> Json:
-    data: Any = metric.data
-    body: Json = {"dataPoints": [_point(point) for point in points]}
-    if isinstance(data, Gauge):
-        kind = "gauge"
-    else:
-        kind = "histogram" if isinstance(data, Histogram) else "sum"
-        body["aggregationTemporality"] = int(data.aggregation_temporality)
-        if kind == "sum":
-            body["isMonotonic"] = data.is_monotonic
-    return {"name": metric.name, "unit": metric.unit, kind: body}
+def _metric(family: Family) -> Json:
+    body: Json = {"dataPoints": [_point(point) for point in family.points]}
+    if family.form != "gauge":
+        body["aggregationTemporality"] = family.temporality
+    if family.form == "sum":
+        body["isMonotonic"] = family.metric.kind == "counter"
+    return {"name": family.metric.name, "unit": family.metric.unit, family.form: body}
 
 
-def _point(point: Any) -> Json:
-    encoded: Json = {"startTimeUnixNano": str(point.start_time_unix_nano), "timeUnixNano": str(point.time_unix_nano)}
+def _point(point: Point) -> Json:
+    encoded: Json = {"startTimeUnixNano": str(point.start), "timeUnixNano": str(point.time)}
     if point.attributes:
         encoded["attributes"] = _attributes(point.attributes)
-    if isinstance(point, HistogramDataPoint):
-        encoded["count"], encoded["sum"] = str(point.count), _double(point.sum)
-        encoded["bucketCounts"] = [str(count) for count in point.bucket_counts]
-        encoded["explicitBounds"] = [int(bound) if bound >= 1 else bound for bound in point.explicit_bounds]
-        if point.min is not None and point.max is not None:
-            encoded["min"], encoded["max"] = _double(point.min), _double(point.max)
+    if isinstance(point.value, Buckets):
+        counts, total, low, high = point.value
+        encoded["count"], encoded["sum"] = str(sum(counts)), _double(total)
+        encoded["bucketCounts"], encoded["explicitBounds"] = list(map(str, counts)), _BOUNDS
+        if low is not None and high is not None:
+            encoded["min"], encoded["max"] = _double(low), _double(high)
     elif isinstance(point.value, int):
         encoded["asInt"] = str(point.value)
     else:

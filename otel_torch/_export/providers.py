@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from opentelemetry import metrics, trace
 
-from otel_torch._guard import warn_once
+from otel_torch._base.guard import warn_once
 
 
 @dataclass(frozen=True)

@@ -5,20 +5,17 @@ import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from opentelemetry.context import Context
-from opentelemetry.metrics import CallbackOptions, Meter, MeterProvider, Observation
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from otel_torch import __version__
-from otel_torch import _names as names
-from otel_torch._guard import Guard
+from otel_torch._base.guard import Guard
+from otel_torch._base.text import Attributes
+from otel_torch._schema import names
+from otel_torch._signals import sdk
 from otel_torch._signals.metrics import Distribution, Series, Snapshot
-from otel_torch._text import Attributes
 from otel_torch._torch.invisible import hide_all
 
 MAX_REPLAY_SECONDS = 5.0
-
-# Without a span in the context the SDK takes no exemplar, for which it would draw from `random`.
-_NO_SPAN = Context({"otel_torch": True})
 
 
 class Replay:
@@ -28,7 +25,8 @@ class Replay:
     time allowed stays in the totals for the next collection.
     """
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, provider: MeterProvider) -> None:
+        meter = provider.get_meter(names.SCOPE, __version__, names.SCHEMA_URL)
         self._guard = Guard("feeding the meter provider", "it gets no metrics")
         self._source: tuple[Callable[[], Snapshot], Callable[[], Attributes]] | None = None
         self._snapshot: Snapshot = {}
@@ -42,9 +40,9 @@ class Replay:
         for metric in names.METRICS:
             described = (metric.unit, metric.description)
             if metric.kind == "histogram":
-                bounds = list(names.BUCKET_BOUNDS)
-                histogram = meter.create_histogram(metric.name, *described, explicit_bucket_boundaries_advisory=bounds)
-                self._histograms[metric] = histogram
+                self._histograms[metric] = sdk.create_histogram(
+                    provider, meter, metric.name, *described, names.BUCKET_BOUNDS
+                )
             elif metric.kind == "counter":
                 self._counters[metric] = meter.create_counter(metric.name, *described)
             else:
@@ -68,7 +66,7 @@ class Replay:
         if refresh:
             self._guard(self.catch_up)(min(options.timeout_millis / 2000, MAX_REPLAY_SECONDS))
         return [
-            Observation(value, {**dict(labels), **self._extra}, _NO_SPAN)
+            Observation(value, {**dict(labels), **self._extra}, **sdk.NO_EXEMPLAR)
             for (name, labels), value in self._snapshot.items()
             if name == metric and not isinstance(value, Distribution)
         ]
@@ -84,7 +82,7 @@ class Replay:
             if isinstance(value, Distribution):
                 self._replay(series, value, attributes, deadline)
             elif series[0].kind == "counter" and value != self._added.get(series):
-                self._counters[series[0]].add(value - self._added.get(series, 0), attributes, _NO_SPAN)
+                self._counters[series[0]].add(value - self._added.get(series, 0), attributes, **sdk.NO_EXEMPLAR)
                 self._added[series] = value
 
     def _replay(self, series: Series, total: Distribution, attributes: Attributes, deadline: float) -> None:
@@ -100,18 +98,20 @@ class Replay:
             for _ in range(missing):
                 if time.monotonic() > deadline:
                     return
-                record(mean, attributes, _NO_SPAN)
+                record(mean, attributes, **sdk.NO_EXEMPLAR)
                 done.counts[bucket] += 1
                 done.sums[bucket] += mean
 
 
-_replays: "weakref.WeakKeyDictionary[MeterProvider, Replay]" = weakref.WeakKeyDictionary()
+_replays: dict[int, Replay] = {}  # By the provider's id, since logfire's cannot be hashed.
 
 
 def replay_for(provider: MeterProvider) -> Replay:
     """One per provider: the SDK cannot remove a callback, and ignores a second one on the same instrument."""
-    if provider not in _replays:
-        _replays[provider] = Replay(provider.get_meter(names.SCOPE, __version__))
+    key = id(provider)
+    if key not in _replays:
+        _replays[key] = Replay(provider)
+        weakref.finalize(provider, _replays.pop, key).atexit = False
     else:
-        _replays[provider].catch_up(1.0)
-    return _replays[provider]
+        _replays[key].catch_up(1.0)
+    return _replays[key]

@@ -3,10 +3,10 @@
 import ctypes
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
-from otel_torch._names import BUCKET_BOUNDS
+from otel_torch._schema.names import BUCKET_BOUNDS
 
 MAX_KEYS = 512
 OVERFLOW_KEY = "(overflow)"
@@ -18,16 +18,16 @@ _u64 = ctypes.c_uint64
 class Reading(ctypes.Structure):
     _fields_ = (
         ("open", _u64),
-        ("open_since_ms", _u64),
+        ("background_us", _u64),
         ("min_us", _u64),
         ("max_us", _u64),
         ("counts", _u64 * (len(BUCKET_BOUNDS) + 1)),
         ("sums_us", _u64 * (len(BUCKET_BOUNDS) + 1)),
     )
 
-    def age(self) -> float:
-        # c10's steady clock is CLOCK_MONOTONIC.
-        return max(time.monotonic() - self.open_since_ms / 1e3, 0.0) if self.open else 0.0
+
+class _OpenWait(ctypes.Structure):
+    _fields_ = (("counter", _u64), ("start_us", _u64))
 
 
 class _SlowWait(ctypes.Structure):
@@ -36,7 +36,7 @@ class _SlowWait(ctypes.Structure):
 
 class SlowWait(NamedTuple):
     key: str
-    thread: int  # As threading.get_ident() gives it.
+    thread: int  # As ident() gives it.
     start: int  # Nanoseconds since the epoch.
     end: int
 
@@ -49,7 +49,8 @@ class Backend:
             ("keys_seen", _u64, ()),
             ("key", ctypes.c_char_p, (_u64,)),
             ("read", None, (_u64, ctypes.POINTER(Reading))),
-            ("next_open", ctypes.c_int64, (_u64,)),
+            ("next_open", ctypes.c_int64, (_u64, ctypes.POINTER(_OpenWait))),
+            ("mark_jobs_thread", None, (_u64, ctypes.c_int)),
             ("pop_slow_wait", ctypes.c_int, (ctypes.POINTER(_SlowWait),)),
             ("take_dropped", _u64, ()),
             ("mute_thread", None, (ctypes.c_int,)),
@@ -58,6 +59,7 @@ class Backend:
         ):
             function = getattr(library, f"otel_torch_{name}")
             function.restype, function.argtypes = result, arguments
+        self._jobs_threads: Set[int] = frozenset()
 
     def keys_seen(self) -> int:
         return int(self._library.otel_torch_keys_seen())
@@ -76,11 +78,21 @@ class Backend:
             if self._library.otel_torch_key(index) is not None:
                 yield self._key(index), self._read(index)
 
-    def open_waits(self) -> Iterator[tuple[str, float]]:
-        """The key and age of each counter that has a wait open."""
-        index = -1
-        while (index := self._library.otel_torch_next_open(index + 1)) >= 0:
-            yield self._key(index), self._read(index).age()
+    def set_jobs_threads(self, threads: Set[int]) -> None:
+        """Only these threads' waits are open waits, and only their long ones get into the histograms."""
+        before, self._jobs_threads = self._jobs_threads, threads
+        for thread in (*(before - threads), *threads):
+            self._library.otel_torch_mark_jobs_thread(thread, thread in threads)
+
+    def open_waits(self) -> dict[str, float]:
+        """By key, the age of the oldest wait that one of the job's threads is in."""
+        ages: dict[str, float] = {}
+        # c10's steady clock is CLOCK_MONOTONIC.
+        slot, wait, now = -1, _OpenWait(), time.monotonic()
+        while (slot := self._library.otel_torch_next_open(slot + 1, wait)) >= 0:
+            key = self._key(wait.counter)
+            ages[key] = max(ages.get(key, 0.0), now - wait.start_us / 1e6)
+        return ages
 
     def slow_waits(self) -> Iterator[SlowWait]:
         wait = _SlowWait()

@@ -24,14 +24,20 @@ enum {
     SHARD_BITS = 3,
     SHARDS = 1 << SHARD_BITS,
     RING = 256,
-    MUTED_THREADS = 8,
-    OPEN_BITS = 24,
+    THREADS_IN_SET = 16,
+    SLOT_BITS = 12,
+    SLOTS = 1 << SLOT_BITS, /* Each NCCL group takes two for life. */
+    NO_SLOT = SLOTS,
+    SLOT_TRIES = 64,
+    COUNTER_BITS = 10,
     GENERATION_BITS = 8,
+    TIME_SHIFT = GENERATION_BITS + SLOT_BITS + 1,
+    BACKGROUND_US = 1000000, /* From this length on, the report calls a wait in a histogram slow. */
 };
-#define OPEN_MASK ((UINT64_C(1) << OPEN_BITS) - 1)
+#define COUNTER_MASK ((1u << COUNTER_BITS) - 1)
 #define GENERATION_MASK ((1u << GENERATION_BITS) - 1)
 
-/* Inclusive upper bounds in microseconds: BUCKET_BOUNDS in _names.py. */
+/* Inclusive upper bounds in microseconds: BUCKET_BOUNDS in _schema/common.py. */
 static const uint64_t BOUNDS[BUCKETS - 1] = {
     1,         2,         5,          10,         20,         50,       100,      200,
     500,       1000,      2000,       5000,       10000,      20000,    50000,    100000,
@@ -49,17 +55,26 @@ struct shard {
 };
 
 struct counter {
-    /* The number of open waits, and above it the millisecond at which it last left zero. They are one
-     * word so that a reader never pairs a new wait with an old time, which would look like a hang. */
     _Alignas(64) _Atomic uint64_t open;
+    _Atomic uint64_t background_us; /* Of long waits on threads that are not the job's. */
     _Atomic int ready;
     char key[MAX_KEY_LENGTH + 1];
     struct shard shards[SHARDS];
 };
 
-/* The two structs below are mirrored in backend.py. */
+/* Not a thread-local variable, because the first use of one in a loaded library allocates. */
+struct thread_set {
+    _Atomic int size;
+    _Atomic uintptr_t threads[THREADS_IN_SET];
+};
+
+/* The three structs below are mirrored in backend.py. */
+struct open_wait {
+    uint64_t counter, start_us;
+};
+
 struct reading {
-    uint64_t open, open_since_ms, min_us, max_us, counts[BUCKETS], sums_us[BUCKETS];
+    uint64_t open, background_us, min_us, max_us, counts[BUCKETS], sums_us[BUCKETS];
 };
 
 struct slow_wait {
@@ -79,9 +94,14 @@ static _Atomic uint64_t keys_seen;
 static _Atomic int recording;
 static _Atomic unsigned generation = 1; /* Never 0, so that a context of 0 means "not recorded". */
 static _Atomic uint64_t slow_us = UINT64_MAX;
-/* A table, because the first use of a thread-local variable in a loaded library allocates. */
-static _Atomic uintptr_t muted[MUTED_THREADS];
-static _Atomic int muted_count;
+static struct thread_set muted, jobs_threads;
+
+/* The waits that are open. A slot is taken while `thread` is set, and `wait` then gets the start time and below it
+ * the counter's index plus one. Those are one word so that a reader never pairs a new wait with an old time. */
+static struct {
+    _Atomic uintptr_t thread;
+    _Atomic uint64_t wait;
+} slots[SLOTS];
 
 /* A bounded queue with many writers and one reader. A slot's turn is 2 * lap while it is free, and
  * 2 * lap + 1 while it holds a wait. */
@@ -116,35 +136,72 @@ static void raise_to(_Atomic uint64_t *highest, uint64_t value) {
     }
 }
 
-static int is_muted(void) {
-    if (LOAD(muted_count) == 0) return 0;
-    uintptr_t thread = (uintptr_t)pthread_self();
-    for (int i = 0; i < MUTED_THREADS; i++)
-        if (LOAD(muted[i]) == thread) return 1;
+static int contains(struct thread_set *set, uintptr_t thread) {
+    if (LOAD(set->size) == 0 || thread == 0) return 0;
+    for (int i = 0; i < THREADS_IN_SET; i++)
+        if (LOAD(set->threads[i]) == thread) return 1;
     return 0;
+}
+
+static void put(struct thread_set *set, uintptr_t thread, int in) {
+    for (int i = 0; i < THREADS_IN_SET; i++) {
+        uintptr_t expected = in ? 0 : thread;
+        if (atomic_compare_exchange_strong(&set->threads[i], &expected, in ? thread : 0)) {
+            ADD(set->size, in ? 1 : -1);
+            return;
+        }
+    }
+}
+
+static uint64_t spread(uint64_t thread, int bits) { return thread * UINT64_C(0x9E3779B97F4A7C15) >> (64 - bits); }
+
+static uint64_t take_slot(uintptr_t thread, uint64_t wait) {
+    for (uint64_t tries = 0; tries < SLOT_TRIES; tries++) {
+        uint64_t slot = (spread(thread, SLOT_BITS) + tries) % SLOTS;
+        uintptr_t nobody = 0;
+        if (atomic_compare_exchange_strong_explicit(&slots[slot].thread, &nobody, thread, memory_order_acquire,
+                                                    memory_order_relaxed)) {
+            atomic_store_explicit(&slots[slot].wait, wait, memory_order_release);
+            return slot;
+        }
+    }
+    return NO_SLOT;
+}
+
+/* Returns the thread that took it. */
+static uintptr_t free_slot(uint64_t slot) {
+    if (slot == NO_SLOT) return (uintptr_t)pthread_self();
+    uintptr_t thread = LOAD(slots[slot].thread);
+    STORE(slots[slot].wait, 0);
+    atomic_store_explicit(&slots[slot].thread, 0, memory_order_release);
+    return thread;
 }
 
 static intptr_t start(void *self, int64_t now_us) {
     struct counter *counter = self;
-    if (!LOAD(recording) || is_muted()) return 0;
-    uint64_t first = ((uint64_t)now_us / 1000) << OPEN_BITS | 1;
-    uint64_t open = LOAD(counter->open);
-    while (!SWAP(counter->open, open, open & OPEN_MASK ? open + 1 : first)) {
-    }
-    /* The start time travels in the context, because a wait may stop on another thread. */
-    return (intptr_t)((uint64_t)now_us << GENERATION_BITS | LOAD(generation));
+    uintptr_t thread = (uintptr_t)pthread_self();
+    if (!LOAD(recording) || contains(&muted, thread)) return 0;
+    ADD(counter->open, 1);
+    uint64_t slot = take_slot(thread, (uint64_t)now_us << COUNTER_BITS | (uint64_t)(counter - counters + 1));
+    /* The start time and the slot travel in the context, because a wait may stop on another thread. */
+    return (intptr_t)((uint64_t)now_us << TIME_SHIFT | slot << GENERATION_BITS | LOAD(generation));
 }
 
 static void stop(void *self, int64_t now_us, intptr_t context) {
     struct counter *counter = self;
     if (((uint64_t)context & GENERATION_MASK) != LOAD(generation)) return;
     atomic_fetch_sub_explicit(&counter->open, 1, memory_order_relaxed);
+    uint64_t thread = free_slot((uint64_t)context >> GENERATION_BITS & (2 * SLOTS - 1));
     if (!LOAD(recording)) return;
 
-    uint64_t start_us = (uint64_t)context >> GENERATION_BITS;
-    uint64_t duration = (uint64_t)now_us > start_us ? (uint64_t)now_us - start_us : 0;
-    uint64_t thread = (uintptr_t)pthread_self();
-    struct shard *shard = &counter->shards[thread * UINT64_C(0x9E3779B97F4A7C15) >> (64 - SHARD_BITS)];
+    /* The context has room for only the low bits of the time, which give any duration of under 50 days. */
+    int64_t elapsed = (int64_t)(((uint64_t)now_us - ((uint64_t)context >> TIME_SHIFT)) << TIME_SHIFT) >> TIME_SHIFT;
+    uint64_t duration = elapsed > 0 ? (uint64_t)elapsed : 0, start_us = (uint64_t)now_us - duration;
+    if (duration >= BACKGROUND_US && !contains(&jobs_threads, thread)) {
+        ADD(counter->background_us, duration);
+        return;
+    }
+    struct shard *shard = &counter->shards[spread(thread, SHARD_BITS)];
     int bucket = 0;
     while (bucket < BUCKETS - 1 && duration > BOUNDS[bucket]) bucket++;
     raise_to(&shard->max_us, duration);
@@ -179,8 +236,8 @@ EXPORT const char *otel_torch_key(uint64_t index) {
 }
 
 EXPORT void otel_torch_read(uint64_t index, struct reading *out) {
-    uint64_t open = LOAD(counters[index].open);
-    *out = (struct reading){.open = open & OPEN_MASK, .open_since_ms = open >> OPEN_BITS, .min_us = UINT64_MAX};
+    *out = (struct reading){
+        .open = LOAD(counters[index].open), .background_us = LOAD(counters[index].background_us), .min_us = UINT64_MAX};
     for (struct shard *shard = counters[index].shards; shard < counters[index].shards + SHARDS; shard++) {
         for (int i = 0; i < BUCKETS; i++) {
             out->counts[i] += atomic_load_explicit(&shard->buckets[i].count, memory_order_acquire);
@@ -192,11 +249,22 @@ EXPORT void otel_torch_read(uint64_t index, struct reading *out) {
     }
 }
 
-/* The first counter at or after `index` that has a wait open, or -1. */
-EXPORT int64_t otel_torch_next_open(uint64_t index) {
-    for (uint64_t seen = LOAD(keys_seen); index < seen && index <= MAX_KEYS; index++)
-        if (LOAD(counters[index].open) & OPEN_MASK) return (int64_t)index;
+/* The first slot at or after `slot` in which one of the job's threads waits, or -1. */
+EXPORT int64_t otel_torch_next_open(uint64_t slot, struct open_wait *out) {
+    for (; slot < SLOTS; slot++) {
+        uint64_t wait = atomic_load_explicit(&slots[slot].wait, memory_order_acquire);
+        if (wait == 0) continue;
+        uintptr_t thread = atomic_load_explicit(&slots[slot].thread, memory_order_acquire);
+        if (contains(&jobs_threads, thread) && LOAD(slots[slot].wait) == wait) {
+            *out = (struct open_wait){(wait & COUNTER_MASK) - 1, wait >> COUNTER_BITS};
+            return (int64_t)slot;
+        }
+    }
     return -1;
+}
+
+EXPORT void otel_torch_mark_jobs_thread(uint64_t thread, int is_jobs) {
+    if (contains(&jobs_threads, thread) != is_jobs) put(&jobs_threads, thread, is_jobs);
 }
 
 /* One reader at a time. Returns 0 when the ring is empty. */
@@ -211,20 +279,12 @@ EXPORT int otel_torch_pop_slow_wait(struct slow_wait *out) {
 EXPORT uint64_t otel_torch_take_dropped(void) { return atomic_exchange(&ring_dropped, 0); }
 
 /* Keeps the calling thread's waits out of the counters. Our own store calls are not the job's. */
-EXPORT void otel_torch_mute_thread(int mute) {
-    uintptr_t thread = (uintptr_t)pthread_self();
-    for (int i = 0; i < MUTED_THREADS; i++) {
-        uintptr_t expected = mute ? 0 : thread;
-        if (atomic_compare_exchange_strong(&muted[i], &expected, mute ? thread : 0)) {
-            ADD(muted_count, mute ? 1 : -1);
-            return;
-        }
-    }
-}
+EXPORT void otel_torch_mute_thread(int mute) { put(&muted, (uintptr_t)pthread_self(), mute); }
 
 /* Starts from empty histograms. c10 never removes a backend, so stopping only sets a flag. */
 EXPORT void otel_torch_start_recording(uint64_t slow_wait_us) {
     for (uint64_t index = 0; index < LOAD(keys_seen) && index <= MAX_KEYS; index++) {
+        STORE(counters[index].background_us, 0);
         for (struct shard *shard = counters[index].shards; shard < counters[index].shards + SHARDS; shard++) {
             if (!LOAD(shard->inverted_min_us)) continue;
             for (int i = 0; i < BUCKETS; i++) STORE(shard->buckets[i].count, 0), STORE(shard->buckets[i].sum_us, 0);
@@ -244,9 +304,11 @@ EXPORT void otel_torch_stop_recording(void) { STORE(recording, 0); }
 static void forget_parent(void) {
     STORE(generation, LOAD(generation) % GENERATION_MASK + 1);
     for (uint64_t index = 0; index < LOAD(keys_seen) && index <= MAX_KEYS; index++) STORE(counters[index].open, 0);
-    for (int i = 0; i < MUTED_THREADS; i++) STORE(muted[i], 0);
+    for (int i = 0; i < SLOTS; i++)
+        if (LOAD(slots[i].thread)) free_slot(i);
     for (int i = 0; i < RING; i++) STORE(ring[i].turn, 0);
-    STORE(muted_count, 0);
+    for (int i = 0; i < THREADS_IN_SET; i++) STORE(muted.threads[i], 0);
+    STORE(muted.size, 0);
     STORE(ring_head, 0);
     STORE(ring_dropped, 0);
     ring_tail = 0;

@@ -5,100 +5,127 @@ The hooks run inside the collective, where an exception would fail it. They only
 
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import MethodType
 from typing import Any
 
-from otel_torch._guard import Guard
+from otel_torch._base.guard import Guard
+from otel_torch._base.text import Attributes
+from otel_torch._base.threads import ident
+from otel_torch._schema import names
 from otel_torch._signals import operations
-from otel_torch._signals.activity import Group, Operation
+from otel_torch._signals.groups import HISTORY, Group, Operation
 from otel_torch._signals.hub import Probe
 from otel_torch._signals.metrics import Mailbox
-from otel_torch._signals.timeline import Leaf
+from otel_torch._signals.step_log import Leaf
 from otel_torch._torch import flight_recorder, groups
 from otel_torch._torch.invisible import hide
-from otel_torch._torch.operations import P2P, operation_name
+from otel_torch._torch.operations import operation_name
 
 MAX_OPEN = 1024
-
-# The group, the operation, what is timed, a list that gets the time of its end, and a future that says
-# whether it succeeded, if torch has one that holds no tensor.
-Issue = tuple[Group, Operation, str, list[int], Any]
+MAX_KINDS = 256
+CALLBACK_TIME = 0.1  # The longest that we wait for gloo's threads to be done with our callbacks.
 
 _CLOCK = iter(time.time_ns, None)
 
 
+class _Kind:
+    """What all operations of one group with the same name and tensors share. A job repeats a few of them."""
+
+    def __init__(self, hooks: "_Hooks", op: str, dtype: object, shape: tuple[int, ...], size: int) -> None:
+        self.hooks = hooks
+        self.op = op
+        self.is_p2p = op in names.P2P
+        self.dtype = dtype
+        self.shape = shape
+        self.bytes = size
+
+
+# An operation: its kind, number, start, peer and thread; what is timed; a list that gets the time of its end; and a
+# future that says whether it succeeded, if torch has one that holds no tensor. Thousands can be queued, and each
+# further object for one brings the job's next full garbage collection nearer.
+Issue = tuple[_Kind, int, int, int | None, int, str, list[int], Any]
+
+
 class _Hooks:
     def __init__(self, group: Group, seq: int, issues: Mailbox[Issue], guard: Guard) -> None:
-        self._group = group
+        self.group = group
         self._seq = seq
         self._p2p_seq = 0
         self._put = issues.put
         self._guard = guard
-        self._names: dict[object, str | None] = {}
-        self._issuing: dict[int, tuple[Any, ...]] = {}
+        self._kinds: dict[tuple[Any, ...], _Kind | None] = {}
+        self._issuing: dict[int, tuple[_Kind, int, int | None] | None] = {}  # By thread: both hooks run on the same.
         self.futures = groups.Futures() if group.backend == "gloo" else None
+        self.last_callback = 0  # When gloo last called us back, as far as the probe has seen.
 
     def before(self, args: Any) -> None:
         if not self._guard.ok:
             return
         try:
-            kind = args.name
-            try:
-                op = self._names[kind]
-            except KeyError:
-                op = self._names[kind] = operation_name(kind.name)
-            if op is None:
-                return
-            size, dtype, shape = 0, None, ()
+            name, size, dtype, shape = args.name, 0, None, ()
             if tensors := args.input_tensors or args.output_tensors:
                 dtype, shape = tensors[0].dtype, tensors[0].shape
                 for tensor in tensors:
                     size += tensor.numel() * tensor.itemsize
-            if len(self._issuing) > MAX_OPEN:  # An operation that raises never gets to `after`.
-                self._issuing.clear()
-            self._issuing[args.op_id] = (op, time.time_ns(), dtype, shape, size, args.root if op in P2P else None)
+            key = (name.value, dtype, shape, size)
+            try:
+                kind = self._kinds[key]
+            except KeyError:
+                if len(self._kinds) >= MAX_KINDS:
+                    self._kinds.clear()
+                op = operation_name(name.name)
+                kind = self._kinds[key] = None if op is None else _Kind(self, op, dtype, shape, size)
+            self._issuing[ident()] = (kind, time.time_ns(), args.root if kind.is_p2p else None) if kind else None
         except Exception as error:
             self._guard.fail(error)
 
     def after(self, args: Any) -> None:
         """Issued, which is not finished. Only on gloo can the host learn when an operation ends."""
         try:
-            issuing = self._issuing.pop(args.op_id, None)
+            thread = ident()
+            issuing = self._issuing.pop(thread, None)
             if issuing is None:
                 return
-            op, start, dtype, shape, size, peer = issuing
-            group = self._group
+            kind, start, peer = issuing
             if peer is None:
-                self._seq += 1
-                operation = Operation(op, self._seq, start, dtype, shape, size, None)
+                seq = self._seq = self._seq + 1
             else:
-                self._p2p_seq += 1
-                operation = Operation(op, self._p2p_seq, start, dtype, shape, size, peer)
+                seq = self._p2p_seq = self._p2p_seq + 1
             futures = self.futures
-            if futures and (work := args.work) is not None and (future := futures.of(op, work)) is not None:
+            if futures and (work := args.work) is not None and (future := futures.of(kind.op, work)) is not None:
                 end: list[int] = []
                 # This appends the time to `end` and runs no Python code, which is costly on gloo's threads.
                 future.add_done_callback(partial(next, map(end.append, _CLOCK)))
-                self._put((group, operation, "completion", end, future if futures.complete else None))
+                result = future if futures.complete else None
+                self._put((kind, seq, start, peer, thread, names.Timing.COMPLETION, end, result))
             else:
-                self._put((group, operation, "enqueue", [time.time_ns()], None))
+                self._put((kind, seq, start, peer, thread, names.Timing.ENQUEUE, [time.time_ns()], None))
         except Exception as error:
             self._guard.fail(error)
 
 
-class CollectiveProbe(Probe):
-    name = "collectives"
-    cost = "collectives are not shown"
+def _operation(issue: Issue) -> Operation:
+    kind, seq, start, peer, thread, *_ = issue
+    return Operation(kind.op, seq, start, kind.dtype, kind.shape, kind.bytes, peer, thread)
 
+
+def _attributes(issue: Issue) -> Attributes:
+    kind, _, _, _, _, timing, _, _ = issue
+    return operations.attributes(kind.hooks.group, _operation(issue), timing)
+
+
+class CollectiveProbe(Probe):
     def attach(self) -> None:
-        self._issues: Mailbox[Issue] = Mailbox(self.hub.metrics, "collective_queue_full")
+        self._issues: Mailbox[Issue] = Mailbox(self.hub.metrics, names.Drop.COLLECTIVE_QUEUE)
         self._lock = threading.RLock()
         self._open: list[Issue] = []
         self._leaves: list[Leaf] = []
         self._undo: dict[str, Callable[[], None]] = {}
-        self._futures: dict[Group, groups.Futures] = {}
+        self._hooks: dict[Group, _Hooks] = {}
+        self._slept = 0  # When we last let gloo's threads run, in nanoseconds since the epoch.
         hide(_Hooks.before)
         hide(_Hooks.after)
         self.hub.on_group.append(self.guard(self._hook))
@@ -112,7 +139,7 @@ class CollectiveProbe(Probe):
         return leaves
 
     def finish(self) -> None:
-        self._let_callbacks_finish(list(self.hub.activity.groups.values()))
+        self._let_callbacks_finish(set(self._hooks.values()))
         # Not with the patches, which a forked child undoes too: it must leave its parent's groups alone.
         for unregister in self._undo.values():
             unregister()
@@ -120,63 +147,74 @@ class CollectiveProbe(Probe):
     def _refresh(self) -> None:
         with self._lock:
             issues = list(self._issues.take())
-            for group, futures in self._futures.copy().items() if issues else ():
-                if group.tracked and not futures.complete:  # The flight recorder takes over.
-                    group.tracked, group.open = False, {}
-            sizes: dict[tuple[Group, str], list[int]] = defaultdict(list)
-            for group, operation, *_ in issues:
-                sizes[group, operation.op].append(operation.bytes)
-                if group.tracked and operation.peer is None:
-                    group.last = operation
-            for (group, op), each in sizes.items():
-                operations.count(self.hub.metrics, group, op, len(each), sum(each))
+            self._report_issued(issues)
             if issues or self._open:
                 self._report_ended([*self._open, *issues])
 
+    def _report_issued(self, issues: list[Issue]) -> None:
+        collectives: dict[Group, list[Issue]] = defaultdict(list)
+        for issue in issues:
+            if not issue[0].is_p2p:
+                collectives[issue[0].hooks.group].append(issue)
+        for group, each in collectives.items():
+            for issue in each[-HISTORY:] if group.tracked else ():
+                group.hooked.issued(_operation(issue))
+        for kind, count in Counter(issue[0] for issue in issues).items():
+            group, futures = kind.hooks.group, kind.hooks.futures
+            operations.count(self.hub.metrics, group, kind.op, count, count * kind.bytes)
+            if futures and not futures.complete:  # The flight recorder takes over.
+                group.tracked = False
+
     def _report_ended(self, issues: list[Issue]) -> None:
-        activity = self.hub.activity
-        durations: dict[tuple[Group, str, str], list[float]] = defaultdict(list)
+        durations: dict[tuple[_Kind, int, str], list[float]] = defaultdict(list)
         still_open = []
         for issue in issues:
-            group, operation, timing, end, future = issue
+            kind, _, start, _, thread, timing, end, future = issue
             if not end:
                 still_open.append(issue)
-            elif future is None or future.value() == 0:  # A timeout is neither progress nor a duration.
-                durations[group, operation.op, timing].append((end[0] - operation.start) / 1e9)
-                self._leaves.append(operations.leaf(group, operation, end[0], timing))
-        for (group, op, timing), each in durations.items():
-            operations.observe(self.hub.metrics, group, op, timing, each)
-            if timing == "completion":
-                activity.progress = time.monotonic()
-                if group.spans_world and op not in P2P:
-                    activity.in_step_with_all = activity.progress
+                continue
+            if timing == names.Timing.COMPLETION and end[0] > kind.hooks.last_callback:
+                kind.hooks.last_callback = end[0]
+            if future is None or groups.succeeded(future):  # A timeout is neither progress nor a duration.
+                durations[kind, thread, timing].append((end[0] - start) / 1e9)
+                # A method is one object, and a partial three.
+                self._leaves.append(Leaf(start, end[0], kind.op, MethodType(_attributes, issue)))
+        for (kind, thread, timing), each in durations.items():
+            group = kind.hooks.group
+            operations.observe(self.hub.metrics, group, kind.op, timing, each)
+            if timing == names.Timing.COMPLETION:
+                self.hub.activity.progress.collective_finished(thread, group.spans_world and not kind.is_p2p)
         self._open = still_open[-MAX_OPEN:]  # Each isend that nobody waits for stays open for good.
-        for group in {issue[0] for issue in issues if issue[0].tracked}:
-            group.open = dict(enumerate(issue[1] for issue in self._open if issue[0] is group))
+        open_now: dict[_Hooks, list[Operation]] = {issue[0].hooks: [] for issue in issues}
+        for issue in self._open:
+            open_now[issue[0].hooks].append(_operation(issue))
+        for hooks, unfinished in open_now.items():
+            hooks.group.hooked.open = dict(enumerate(unfinished))
 
     def _hook(self, group: Group, process_group: Any) -> None:
         # Device times exist only in the flight recorder, which then reports the whole group.
-        if groups.has_hooks(process_group) and (group.backend == "gloo" or not flight_recorder.device_timing()):
+        if groups.has_hooks(process_group) and not flight_recorder.device_timing(group.backend):
             group.counted, group.tracked = True, group.backend == "gloo"
             seq = groups.operations_so_far(process_group) if group.tracked else 0
-            hooks = _Hooks(group, seq, self._issues, self.guard)
-            if hooks.futures:
-                self._futures[group] = hooks.futures
+            hooks = self._hooks[group] = _Hooks(group, seq, self._issues, self.guard)
             self._undo[group.name] = groups.register_hooks(group.name, process_group, hooks.before, hooks.after)
 
     def _destroyed(self, group: Group) -> None:
         self._undo.pop(group.name, None)
-        self._let_callbacks_finish([group])
-        self._futures.pop(group, None)
+        if hooks := self._hooks.pop(group, None):
+            self._let_callbacks_finish({hooks})
 
-    def _let_callbacks_finish(self, ending: list[Group]) -> None:
+    def _let_callbacks_finish(self, ending: set[_Hooks]) -> None:
         """`work.wait()` returns before gloo's thread has run our callback, for which it needs the GIL.
 
         If the interpreter finalizes first, that thread aborts the process.
         """
-        deadline = time.monotonic() + 0.1
-        waiting = any(group in self._futures for group in ending)
-        while waiting and time.monotonic() < deadline:
+        deadline = time.monotonic() + CALLBACK_TIME
+        while time.monotonic() < deadline:
             self._refresh()
-            waiting = any(group in ending and operation.peer is None for group, operation, *_ in self._open)
-            time.sleep(0.002)  # Also after the last callback, which the thread has yet to free.
+            to_run = any(kind.hooks in ending and not kind.is_p2p for kind, *_ in self._open)
+            to_free = any(hooks.last_callback > self._slept for hooks in ending)
+            if not to_run and not to_free:
+                return
+            self._slept = time.time_ns()
+            time.sleep(0.002)

@@ -4,49 +4,79 @@ import gc
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 
-from otel_torch import _names as names
+from otel_torch._schema import names
 from otel_torch._signals.hub import Probe
-from otel_torch._signals.timeline import VISIBLE, Leaf
+from otel_torch._signals.pauses import Pause
+from otel_torch._signals.step_log import Leaf
+from otel_torch._signals.timeline import VISIBLE
 
 CAPACITY = 8192
 
+# Its number among all events, "start" or "stop", and nanoseconds since the epoch.
+Event = tuple[int, str, int]
+
+
+def recording_callback(events: deque[Event]) -> Callable[[str, Any], object]:
+    """A gc callback that appends an event to `events`, and runs no Python code.
+
+    A signal that arrives during a collection is handled in the next Python frame. If that frame were a gc
+    callback's, its KeyboardInterrupt or SystemExit would be swallowed. So the callback is put together from
+    functions that are written in C.
+    """
+    numbers = itertools.count()
+
+    def recorder(phase: str) -> property:
+        times = iter(time.time_ns, None)
+        endless_events = zip(numbers, itertools.repeat(phase), times, strict=False)
+        appends = map(events.append, endless_events)
+        # Reading this property calls `next(appends, clock)`, which makes one event and appends it.
+        return property(partial(next, appends))
+
+    class Clock:
+        start = recorder("start")
+        stop = recorder("stop")
+
+    # Python calls `callback(phase, info)`, which is `getattr(clock, phase, info)`.
+    return partial(getattr, Clock())
+
 
 class GarbageProbe(Probe):
-    name = "gc"
-    cost = "garbage collection is not shown"
-
     def attach(self) -> None:
-        self._events: deque[tuple[int, str, int]] = deque(maxlen=CAPACITY)
-        self._previous = (-1, "stop", 0)
-        numbers = itertools.count()
-
-        # The callback must run no Python code. A signal that arrives during a collection is handled in
-        # the next Python frame, and if that is a gc callback its KeyboardInterrupt or SystemExit is
-        # swallowed. So `callback(phase, info)` is `getattr(clock, phase, info)`, and each property
-        # advances an iterator, written in C, that appends the time.
-        def stamp(phase: str) -> property:
-            events = zip(numbers, itertools.repeat(phase), iter(time.time_ns, None), strict=False)
-            return property(partial(next, map(self._events.append, events)))
-
-        callback = partial(getattr, type("Clock", (), {"start": stamp("start"), "stop": stamp("stop")})())
-        gc.callbacks.append(callback)
-        self.patches.on_undo(lambda: gc.callbacks.remove(callback) if callback in gc.callbacks else None)
+        self._events: deque[Event] = deque(maxlen=CAPACITY)
+        self._previous: Event = (-1, "stop", 0)
+        self._callback = recording_callback(self._events)
+        gc.callbacks.append(self._callback)
+        self.patches.hooked("gc.callbacks", self._remove_callback)
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
-        collections = []
-        for _ in range(len(self._events)):
-            (before, phase, start), self._previous = self._previous, self._events.popleft()
-            number, _, end = self._previous
-            if number != before + 1:
-                self.hub.metrics.drop("gc_queue_full", (number - before) // 2)
-            elif phase == "start":
-                collections.append((start, end))
+        collections = list(self._take_collections())
         self.hub.metrics.observe(names.GC_DURATION, [(end - start) / 1e9 for start, end in collections])
-        # Imports and compiles make dozens of short collections, which would use up the step's children.
-        timeline, activity = self.hub.timeline, self.hub.activity
-        compiled = activity.compiles and time.monotonic() - activity.compiles[-1][2] < 1
-        shortest = VISIBLE * (50 if timeline.current.number == 0 or activity.leases or compiled else 1)
-        return [Leaf(start, end, "gc") for start, end in collections if end - start >= shortest]
+        long = (Pause(start, end, names.Use.SLOW_STEPS) for start, end in collections if end - start >= 20 * VISIBLE)
+        self.hub.pauses.add(list(long))
+        shortest = self._shortest_span()
+        return [Leaf(start, end, names.GC_SPAN.name) for start, end in collections if end - start >= shortest]
+
+    def _take_collections(self) -> Iterator[tuple[int, int]]:
+        """Pairs each start with the stop after it. A gap in the numbers means that the queue overflowed."""
+        for _ in range(len(self._events)):
+            previous_number, previous_phase, previous_time = self._previous
+            self._previous = number, _, moment = self._events.popleft()
+            if number != previous_number + 1:
+                self.hub.metrics.drop(names.Drop.GC_QUEUE, (number - previous_number) // 2)
+            elif previous_phase == "start":
+                yield previous_time, moment
+
+    def _shortest_span(self) -> int:
+        """Imports and compiles make dozens of short collections, which would use up the step's children."""
+        activity = self.hub.activity
+        starting = self.hub.steps.number == 0
+        just_compiled = activity.compiles and time.monotonic() - activity.compiles[-1][2] < 1
+        return 50 * VISIBLE if starting or activity.leases or just_compiled else VISIBLE
+
+    def _remove_callback(self) -> None:
+        if self._callback in gc.callbacks:
+            gc.callbacks.remove(self._callback)

@@ -8,38 +8,39 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from otel_torch import _identity
-from otel_torch._guard import Guard
-from otel_torch._signals.activity import Group
-from otel_torch._signals.hub import Hub, Probe
+from otel_torch._base.guard import Guard
+from otel_torch._base.threads import ident
+from otel_torch._schema import names
+from otel_torch._settings.identity import as_rank
+from otel_torch._signals.groups import Group
+from otel_torch._signals.hub import Probe
 from otel_torch._signals.metrics import Mailbox
-from otel_torch._signals.timeline import Leaf
-from otel_torch._torch import frames, groups
+from otel_torch._signals.step_log import Leaf
+from otel_torch._torch import captures, frames, groups
 from otel_torch._torch.store import Store
 
 
 class ProcessGroupProbe(Probe):
-    name = "process_groups"
-    cost = "collectives and other ranks are not seen"
-
-    def __init__(self, hub: Hub, forked: bool) -> None:
-        super().__init__(hub)
-        self._forked = forked
-        self._set_ups: Mailbox[Leaf] = Mailbox(hub.metrics, "group_queue_full", 1024)
-        self._rendezvous: int | None = None
-
     def attach(self) -> None:
+        self._set_ups: Mailbox[Leaf] = Mailbox(self.hub.metrics, names.Drop.GROUP_QUEUE, 1024)
+        self._rendezvous: int | None = None
         if groups.available():
             groups.attach(self.patches, self.guard, self)
-            # A forked child sees its parent's groups, and is not their rank.
-            if not self._forked:
-                groups.adopt_existing(self)
+            # Here, because the watchdog dumps the flight recorder too, also when that probe is off.
+            captures.attach(self.patches, use_driver=self.hub.config.device)
+
+    def all_attached(self) -> None:
+        # A forked child sees its parent's groups, and is not their rank.
+        if groups.available() and not self.hub.forked:
+            groups.adopt_existing(self)
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
         return list(self._set_ups.take())
 
     def rendezvous_began(self, rank: int | None, world_size: int | None, address: tuple[str, int] | None) -> None:
         self._rendezvous = time.time_ns()
+        if ident() != self.hub.activity.progress.training_thread:  # From now on its waits are the job's.
+            self.hub.activity.progress.note("group", ident())
         if rank is not None and world_size is not None:
             self._become(rank, world_size)
         self.hub.activity.rendezvous = True
@@ -56,34 +57,39 @@ class ProcessGroupProbe(Probe):
             with Guard("cloning the job's store", "ranks cannot compare notes in a stall", advice):
                 clone = Store.clone(store, from_rendezvous=self._rendezvous is not None)
                 if hub.identity.run is None:
-                    hub.identity = replace(hub.identity, run=clone.swap("run", "", uuid.uuid4().hex[:16]))
+                    proposal = hub.identity.proposal(uuid.uuid4().hex[:16])
+                    hub.identity = hub.identity.agreeing(clone.swap("job", "", proposal))
                 for listener in hub.on_store:
                     listener(clone)
+
+    def shrunk(self, rank: int, world_size: int, store: Any) -> None:
+        self.joining(rank, world_size, store)
+        self.hub.activity.rendezvous = False
 
     def set_up(self, default: bool, start: int) -> None:
         start, self._rendezvous = self._rendezvous or start, None
         self.hub.activity.rendezvous = False
-        name = "init_process_group" if default else "new_group"
+        name = (names.INIT_GROUP_SPAN if default else names.NEW_GROUP_SPAN).name
         self._set_ups.put(Leaf(start, time.time_ns(), name, partial(frames.attributes, frames.callers_line())))
 
     def created(self, group: Group, process_group: Any) -> None:
         for listener in self.hub.on_group:
             listener(group, process_group)
         self.hub.activity.groups[group.name] = group
-        self.hub.activity.progress = time.monotonic()
+        self.hub.activity.progress.note("group", ident())
 
     def destroyed(self, name: str | None) -> None:
         """`name` is None when every group is destroyed."""
         known = self.hub.activity.groups
-        for group in [group for group in known.values() if name in (None, group.name)]:
+        for each in list(known) if name is None else known.keys() & {name}:
             for listener in self.hub.on_group_destroyed:
-                listener(group)
-            del known[group.name]
+                listener(known[each])
+            del known[each]
         if name is None:
-            self.hub.activity.trained = False  # Training is over, and the rest may take as long as it likes.
+            self.hub.activity.progress.training_over()
             for store_listener in self.hub.on_store:
                 store_listener(None)
 
     def _become(self, rank: int, world_size: int) -> None:
-        self.hub.identity = _identity.as_rank(self.hub.identity, rank, world_size, os.environ)
-        self.hub.wake()
+        self.hub.identity = as_rank(self.hub.identity, rank, world_size, os.environ)
+        self.hub.runtime.wake()

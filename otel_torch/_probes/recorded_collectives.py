@@ -6,137 +6,297 @@ device times of GPU backends.
 
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from otel_torch._base.guard import warn_once
+from otel_torch._schema import names
 from otel_torch._signals import operations
-from otel_torch._signals.activity import Group
+from otel_torch._signals.groups import Group
 from otel_torch._signals.hub import Probe
-from otel_torch._signals.timeline import Leaf
-from otel_torch._torch import flight_recorder, groups
-from otel_torch._torch.operations import P2P
+from otel_torch._signals.step_log import Leaf
+from otel_torch._torch import captures, entries, flight_recorder, groups
+from otel_torch._torch.entries import Entry, Raw
+from otel_torch._torch.flight_recorder import Status
 
 # Dumps for the sake of kept steps may take this share of the time.
 DUMP_SHARE = 0.005
+# And polls of the status, which lists every rank of every group, this share.
+POLL_SHARE = 0.002
+MAX_DESTROYED = 1024
+
+RESET_WARNING = (
+    "torch's flight recorder was reset; collectives from just before that may be missing from metrics and verdicts, "
+    "and later ones are followed"
+)
+
+
+class _Issuer(NamedTuple):
+    """Who has lately finished operations on a group. Only entries say that: the status has just a key."""
+
+    thread: int | None
+    among_all: bool
+
+
+_UNKNOWN = frozenset({_Issuer(None, False)})
 
 
 @dataclass
 class _Recorder:
+    """How far one of torch's recorders has been read."""
+
     name: str
-    status: dict[str, tuple[int, int]] = field(default_factory=dict)
-    dumped_status: dict[str, tuple[int, int]] = field(default_factory=dict)
+    status: dict[str, Status] = field(default_factory=dict)
+    status_at_dump: dict[str, Status] = field(default_factory=dict)
     next_entry: int = 0
-    unfinished: set[int] = field(default_factory=set)
-    dumped: int = 0
+    newest: int = 0  # The time of the entry before that one.
+    unfinished: dict[int, Group] = field(default_factory=dict)
+    issuers: dict[str, Set[_Issuer]] = field(default_factory=dict)  # By the status's key.
+    unexplained: set[str] = field(default_factory=set)  # Keys that moved, and were not taken for progress.
+    dumped: int = 0  # When, in nanoseconds since the epoch.
+    changed: int = 0  # When a dump last followed a change of the status.
     rest_until: float = 0.0
+    next_poll: float = 0.0
 
     def unread(self) -> int:
-        return sum(abs(now[0] - self.dumped_status.get(key, (0, 0))[0]) for key, now in self.status.items())
+        """About how many entries have been added since the last dump."""
+        before = {key: status.enqueued for key, status in self.status_at_dump.items()}
+        return sum(abs(status.enqueued - before.get(key, 0)) for key, status in self.status.items())
+
+
+class _Sighting(NamedTuple):
+    """An entry that is new, or was unfinished at the last dump."""
+
+    group: Group
+    entry: Entry
+    is_new: bool
+
+
+def _warn(cause: str | None, counted: bool) -> None:
+    if cause is not None:
+        lost = "" if counted else " are not counted, and"
+        warn_once(cause, f"collectives{lost} cannot show progress or who waits for whom in a stall: {cause}")
 
 
 class RecordedCollectiveProbe(Probe):
-    name = "flight_recorder"
-    cost = "collectives may be missing from metrics and verdicts"
-
     def attach(self) -> None:
         self._lock = threading.RLock()
         self._recorders: dict[str, _Recorder] = {}
         self._leaves: list[Leaf] = []
         self._counting = "collectives" not in self.hub.config.disabled_probes
         self._attached = time.time_ns()
-        self._capacity = flight_recorder.buffer_size()
         if groups.available():
             flight_recorder.switch_on()
-        self.hub.on_group_destroyed.append(self.guard(lambda group: self._refresh()))
+        # Groups whose last entries are still to be counted, and when each was destroyed.
+        self._destroyed: deque[tuple[Group, int]] = deque(maxlen=2 * MAX_DESTROYED)
+        self.hub.on_group.append(self.guard(self._warn_if_blind))
+        self.hub.on_group_destroyed.append(self.guard(self._keep_until_read))
         self.hub.activity.refreshers.append(self.guard(self._refresh))
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
-        counting = self._is_counting()
         with self._lock:
+            counting, destroyed = self._is_counting(), len(self._destroyed)
+            thorough = thorough or destroyed > MAX_DESTROYED
             for recorder in self._followed():
-                self._poll(recorder)
-                step_waits = self.hub.timeline.last_kept > recorder.dumped and time.monotonic() > recorder.rest_until
-                if counting and (thorough or step_waits or recorder.unread() > self._capacity // 2):
+                if thorough or time.monotonic() >= recorder.next_poll:
+                    self._poll(recorder)
+                if (counting and (thorough or self._is_due(recorder))) or self._is_in_doubt(recorder):
                     self._read(recorder)
+                self._note_progress(recorder)
+            for _ in range(destroyed if thorough else 0):
+                self._destroyed.popleft()
             leaves, self._leaves = self._leaves, []
         return leaves
-
-    def _is_counting(self) -> bool:
-        return self._counting and any(not group.counted for group in list(self.hub.activity.groups.values()))
-
-    def _followed(self) -> Iterable[_Recorder]:
-        """Worked out anew, because the hooks learn only from a group's first operation whether they can track it."""
-        backends = {group.backend for group in list(self.hub.activity.groups.values()) if not group.tracked}
-        for name in flight_recorder.recorders(backends):
-            if name not in self._recorders:
-                self._recorders[name] = _Recorder(name)
-        return self._recorders.values()
 
     def _refresh(self) -> None:
         with self._lock:
             for recorder in self._followed():
                 self._poll(recorder)
-                self._read(recorder)
+                self._read(recorder, even_if_unchanged=self._may_be_stale(recorder))
+                self._note_progress(recorder)
+
+    def _warn_if_blind(self, group: Group, process_group: Any) -> None:
+        for backend in () if group.tracked else group.backends:
+            _warn(flight_recorder.why_blind(backend, process_group), group.counted)
+
+    def _keep_until_read(self, group: Group) -> None:
+        """A dump for each group that goes would hold up the job."""
+        if self._counting and not group.counted:
+            self._destroyed.append((group, time.time_ns()))
+
+    def _is_due(self, recorder: _Recorder) -> bool:
+        a_kept_step_waits = self.hub.timeline.last_kept > recorder.dumped
+        rested = time.monotonic() > recorder.rest_until
+        return (a_kept_step_waits and rested) or recorder.unread() > flight_recorder.buffer_size() // 2
+
+    def _is_in_doubt(self, recorder: _Recorder) -> bool:
+        """Whether to look who moves a group: it is new, or steps have stopped and another thread may have it now."""
+        if not recorder.unexplained or time.monotonic() < recorder.rest_until:
+            return False
+        progress = self.hub.activity.progress
+        unchecked = min(time.monotonic() - progress.last_step, (time.time_ns() - recorder.dumped) / 1e9)
+        overdue = progress.expected and unchecked > self.hub.config.stall_timeout / 4
+        return overdue or not recorder.unexplained <= recorder.issuers.keys()
+
+    def _may_be_stale(self, recorder: _Recorder) -> bool:
+        """Much leaves the status as it was: a reset, NCCL's blocking mode, a collective with the last send's number.
+
+        So the watchdog gets a dump all the same, less often the longer the status has stood still.
+        """
+        pause = min((recorder.dumped - recorder.changed) / 1e9, self.hub.config.stall_timeout / 4)
+        return time.monotonic() > recorder.rest_until and (time.time_ns() - recorder.dumped) / 1e9 > pause
+
+    def _groups(self) -> list[Group]:
+        return [*self.hub.activity.groups.copy().values(), *(group for group, _ in self._destroyed.copy())]
+
+    def _is_counting(self) -> bool:
+        return self._counting and any(not group.counted for group in self._groups())
+
+    def _followed(self) -> Iterable[_Recorder]:
+        """Worked out anew, because the hooks learn only from a group's first operation whether they can track it."""
+        for name in flight_recorder.recorders({group.backend for group in self._groups() if not group.tracked}):
+            if name not in self._recorders:
+                self._recorders[name] = _Recorder(name)
+                if name == "gloo":  # When its group was made, the hooks may still have hoped to track it.
+                    _warn(flight_recorder.why_blind(name, None), counted=not self._is_counting())
+        return self._recorders.values()
 
     def _poll(self, recorder: _Recorder) -> None:
-        status, activity = flight_recorder.status(recorder.name), self.hub.activity
-        advanced = [key for key, (_, done) in status.items() if done != recorder.status.get(key, (0, -1))[1]]
-        recorder.status = status
-        if advanced:
-            activity.progress = time.monotonic()
-            # The status does not say which group is which, so this holds only if all of them span the world.
-            if all(group.spans_world for group in list(activity.groups.values())):
-                activity.in_step_with_all = activity.progress
+        before = {key: status.completed for key, status in recorder.status.items()}
+        began = time.thread_time()
+        recorder.status = flight_recorder.status(recorder.name)
+        recorder.next_poll = time.monotonic() + (time.thread_time() - began) / POLL_SHARE
+        recorder.unexplained.update(key for key, now in recorder.status.items() if now.completed != before.get(key, -1))
 
-    def _read(self, recorder: _Recorder) -> None:
-        if recorder.status == recorder.dumped_status and not recorder.unfinished:
+    def _note_progress(self, recorder: _Recorder) -> None:
+        """A group that a side thread used last is left for the next dump: the training thread may use it too."""
+        progress = self.hub.activity.progress
+        for key in list(recorder.unexplained):
+            for thread, among_all in recorder.issuers.get(key, ()):
+                if progress.trains_on(thread):
+                    progress.collective_finished(thread, among_all)
+                    recorder.unexplained.discard(key)
+
+    def _read(self, recorder: _Recorder, even_if_unchanged: bool = False) -> None:
+        if recorder.status == recorder.status_at_dump and not recorder.unfinished and not even_if_unchanged:
             return
-        began, recorder.dumped, recorder.dumped_status = time.monotonic(), time.time_ns(), recorder.status
-        self._digest(recorder, flight_recorder.dump(recorder.name).get("entries", []))
+        began, now = time.monotonic(), time.time_ns()
+        dump = flight_recorder.full_dump(recorder.name)
+        if dump is None:
+            self._do_without(recorder)
+            return
+        if recorder.status != recorder.status_at_dump:
+            recorder.changed = now
+        recorder.dumped, recorder.status_at_dump = now, recorder.status
+        dumped: list[Raw] = dump.get("entries", [])
+        if self._was_reset(recorder, dumped):
+            warn_once("recorder reset", RESET_WARNING)
+            self._forget_open(recorder)
+            recorder.next_entry, recorder.unfinished = 0, {}
+        self._count_overrun(recorder, dumped)
+        sightings = list(self._sightings(recorder, dumped))
+        self._follow(recorder, sightings)
+        self._explain(recorder, sightings)
+        self._report(recorder, [each for each in sightings if self._is_ours_to_report(each)])
+        if dumped:
+            recorder.next_entry, recorder.newest = entries.number_of(dumped[-1]) + 1, entries.time_of(dumped[-1])
         recorder.rest_until = began + (time.monotonic() - began) / DUMP_SHARE
 
-    def _digest(self, recorder: _Recorder, entries: list[dict[str, Any]]) -> None:
-        known = self.hub.activity.groups.copy()
-        unread, unfinished = recorder.next_entry, set()
-        if entries and entries[0]["time_created_ns"] > self._attached and self._is_counting():
-            self.hub.metrics.drop("flight_recorder_overrun", max(entries[0]["record_id"] - unread, 0))
-        sizes: dict[tuple[Group, str], list[int]] = defaultdict(list)
-        for raw in entries:
-            number = raw["record_id"]
-            entry = flight_recorder.read_entry(raw) if number >= unread or number in recorder.unfinished else None
-            group = known.get(entry.group) if entry else None
-            if entry is None or group is None or group.tracked:
+    def _do_without(self, recorder: _Recorder) -> None:
+        """While there can be no dump, nothing is known to be open, and whatever moves may be progress."""
+        self._forget_open(recorder)
+        if not recorder.unexplained <= recorder.issuers.keys():
+            self.hub.activity.progress.collective_finished(None, among_all=False)
+            recorder.unexplained &= recorder.issuers.keys()
+
+    def _forget_open(self, recorder: _Recorder) -> None:
+        for number, group in recorder.unfinished.items():
+            group.recorded[recorder.name].open.pop(number, None)
+
+    def _was_reset(self, recorder: _Recorder, dumped: list[Raw]) -> bool:
+        """A reset empties the recorder, leaves the status, and numbers the next entries from 0."""
+        if not dumped:
+            return any(status.completed >= 0 for status in recorder.status.values())
+        index = recorder.next_entry - 1 - entries.number_of(dumped[0])
+        return index >= len(dumped) or (index >= 0 and entries.time_of(dumped[index]) != recorder.newest)
+
+    def _count_overrun(self, recorder: _Recorder, dumped: list[Raw]) -> None:
+        if dumped and entries.time_of(dumped[0]) > self._attached and self._is_counting():
+            missed = entries.number_of(dumped[0]) - recorder.next_entry
+            self.hub.metrics.drop(names.Drop.RECORDER_OVERRUN, max(missed, 0))
+
+    def _sightings(self, recorder: _Recorder, dumped: list[Raw]) -> Iterator[_Sighting]:
+        living = self.hub.activity.groups.copy()
+        # A new default group starts the names afresh, so a name may have had several owners.
+        former: dict[str, list[tuple[Group, int]]] = defaultdict(list)
+        for gone, until in self._destroyed.copy():
+            former[gone.name].append((gone, until))
+
+        def is_wanted(number: int) -> bool:
+            return number >= recorder.next_entry or number in recorder.unfinished
+
+        for entry in entries.read(dumped, is_wanted):
+            start = entry.operation.start
+            owners = (gone for gone, until in former.get(entry.group, ()) if start <= until)
+            group = recorder.unfinished.get(entry.number) or next(owners, living.get(entry.group))
+            if group is not None and start >= group.made:
+                yield _Sighting(group, entry, entry.number >= recorder.next_entry)
+
+    def _follow(self, recorder: _Recorder, sightings: list[_Sighting]) -> None:
+        """Bring each group's recorded traffic up to date."""
+        unfinished, still_open = {}, set()
+        timed = flight_recorder.device_timing(recorder.name)
+        for group, entry, is_new in sightings:
+            traffic = group.recorded[recorder.name]
+            if is_new and entry.operation.op not in names.P2P:
+                traffic.issued(entry.operation)
+            # What is issued during a capture only becomes part of the graph. NCCL records some of it, for good.
+            if entry.retired or (recorder.name != "gloo" and captures.was_capturing(entry.operation.start)):
                 continue
-            operation = entry.operation
-            if operation.op not in P2P and number >= unread:
-                group.last = operation
-            if entry.retired:
-                group.open.pop(number, None)
-            else:
-                unfinished.add(number)
-                group.open[number] = operation
-            if self._counting and not group.counted and operation.start > self._attached:
-                if number >= unread:
-                    sizes[group, operation.op].append(operation.bytes)
-                self._report(group, entry, first_sight=number >= unread)
-        for group in (each for each in known.values() if not each.tracked):
-            # An entry that has left the ring can never be seen to finish.
-            for number in recorder.unfinished - unfinished:
-                group.open.pop(number, None)
+            if not entry.finished:
+                traffic.open[entry.number] = entry.operation
+                still_open.add(entry.number)
+            if not entry.finished or timed:
+                unfinished[entry.number] = group
+        for number, group in recorder.unfinished.items():
+            if number not in still_open:  # It has finished, or has left the ring and can never be seen to.
+                group.recorded[recorder.name].open.pop(number, None)
+        recorder.unfinished = unfinished
+
+    def _explain(self, recorder: _Recorder, sightings: list[_Sighting]) -> None:
+        """Learn who uses each group, and settle whether what has moved was progress."""
+        issuers: dict[str, set[_Issuer]] = defaultdict(set)
+        for group, entry, _ in sightings:
+            if entry.finished:
+                among_all = group.spans_world and entry.operation.op not in names.P2P
+                issuers[entry.status_key].add(_Issuer(entry.operation.thread, among_all))
+        recorder.issuers = {**dict.fromkeys(recorder.unexplained, _UNKNOWN), **recorder.issuers, **issuers}
+        self._note_progress(recorder)
+        recorder.unexplained.clear()
+
+    def _is_ours_to_report(self, sighting: _Sighting) -> bool:
+        return self._counting and not sighting.group.counted and sighting.entry.operation.start > self._attached
+
+    def _report(self, recorder: _Recorder, sightings: list[_Sighting]) -> None:
+        # With device timing an operation is reported when it is retired, and else when it is first seen.
+        timed = flight_recorder.device_timing(recorder.name)
+        sizes: dict[tuple[Group, str], list[int]] = defaultdict(list)
+        for group, entry, is_new in sightings:
+            if is_new:
+                sizes[group, entry.operation.op].append(entry.operation.bytes)
+            if entry.retired if timed else is_new:
+                self._report_one(group, entry, entry.device_seconds if timed else None)
         for (group, op), each in sizes.items():
             operations.count(self.hub.metrics, group, op, len(each), sum(each))
-        recorder.unfinished = unfinished
-        recorder.next_entry = entries[-1]["record_id"] + 1 if entries else unread
 
-    def _report(self, group: Group, entry: flight_recorder.Entry, first_sight: bool) -> None:
+    def _report_one(self, group: Group, entry: Entry, device_seconds: float | None) -> None:
         operation = entry.operation
-        timed = group.backend != "gloo" and flight_recorder.device_timing()
-        if timed and entry.retired and entry.device_seconds is not None:
-            operations.observe(self.hub.metrics, group, operation.op, "device", [entry.device_seconds])
-            end = operation.start + int(entry.device_seconds * 1e9)
-            self._leaves.append(operations.leaf(group, operation, end, "device"))
-        elif entry.retired if timed else first_sight:
+        if device_seconds is None:
             # Only the arrival is known. The recorder's "discovered" times are when a poll noticed.
-            self._leaves.append(operations.leaf(group, operation, operation.start, "enqueue"))
+            self._leaves.append(operations.leaf(group, operation, operation.start, names.Timing.ENQUEUE))
+        else:
+            operations.observe(self.hub.metrics, group, operation.op, names.Timing.DEVICE, [device_seconds])
+            end = operation.start + int(device_seconds * 1e9)
+            self._leaves.append(operations.leaf(group, operation, end, names.Timing.DEVICE))

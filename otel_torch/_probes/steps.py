@@ -1,17 +1,20 @@
 """Steps, from the global optimizer hooks."""
 
-import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from otel_torch import _imports
+from otel_torch._schema import names
 from otel_torch._signals.hub import Probe
-from otel_torch._signals.timeline import Leaf
+from otel_torch._signals.step_log import Leaf
 from otel_torch._torch import training
 
 MAX_OPTIMIZERS = 4096
+# After a step, those that follow within this time are not reported as progress, which may thus be so much out of date.
+ROUTINE = 10**8
+_IMPORTS = {"torch": names.IMPORT_TORCH_SPAN, training.COMPILER: names.IMPORT_DYNAMO_SPAN}
 
 
 class StepCounter:
@@ -25,6 +28,11 @@ class StepCounter:
         self._leader: weakref.ref[Any] | None = None
         self._others: dict[int, int] = {}  # When each updated since the leader last did.
         self._companions: dict[int, int] = {}  # The same for the step before.
+
+    @property
+    def lone_leader(self) -> "weakref.ref[Any] | None":
+        """The leader, while no other optimizer updates. Each of its updates then simply ends a step."""
+        return None if self._others or self._companions else self._leader
 
     def ends(self, optimizer: Any, now: int) -> tuple[int, ...]:
         """The times of the steps that this update shows to have ended."""
@@ -45,44 +53,58 @@ class StepCounter:
 
 
 class StepProbe(Probe):
-    name = "steps"
-    cost = "there are no step traces"
-
     def attach(self) -> None:
         self._counter = StepCounter()
-        self._armed = True
-        training.hook_optimizers(self.patches, self.guard, self._before, self._after)
-        # Only so that the import is timed. Every optimizer causes it, and it takes as long as torch's own.
-        self.patches.after_import("torch._dynamo", self.guard, lambda module: None)
+        self._armed = self._starting = True
+        # Between these two times, an update by this optimizer only has its time noted.
+        self._routine: Callable[[], object] = lambda: None
+        self._routine_from = self._routine_until = 0
+        training.hook_optimizers(self.patches, self.guard, *self._hooks())
+        # Only so that the import is timed.
+        self.patches.after_import(training.COMPILER, self.guard, lambda module: None)
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
-        timed = [(name, _imports.timings.pop(name, None)) for name in ("torch", "torch._dynamo")]
-        return [Leaf(*timing, f"import {name}") for name, timing in timed if timing]
+        timed = [(span, _imports.timings.pop(module, None)) for module, span in _IMPORTS.items()]
+        return [Leaf(*timing, span.name) for span, timing in timed if timing]
 
-    def _before(self, optimizer: Any) -> None:
-        self._armed = True
-        if self.hub.timeline.current.number == 0:
-            self._end_startup()
+    def _hooks(self) -> tuple[training.Hook, training.Hook]:
+        """The model has pushed them out of the processor's caches, so each object that they touch costs time."""
+        note_end, time_ns = self.hub.steps.note_end, time.time_ns
 
-    def _after(self, optimizer: Any) -> None:
-        try:
-            # With super().step() the hooks fire as before, before, after, after. Unlike a depth, a flag
-            # survives an update that raises.
-            if not self.guard.ok or (not self._armed and training.fires_twice(optimizer)):
-                return
-            self._armed = False
-            activity, timeline = self.hub.activity, self.hub.timeline
-            if timeline.current.number == 0:  # After a graph, Dynamo may trip the two hooks in either order.
+        def before(optimizer: Any, args: object, kwargs: object) -> None:
+            self._armed = True
+            if self._starting:
                 self._end_startup()
-            activity.progress = activity.last_step = time.monotonic()
-            activity.trained = True
-            activity.training_thread = threading.get_ident()
-            for end in self._counter.ends(optimizer, time.time_ns()):
-                timeline.advance(end)
-        except Exception as error:
-            self.guard.fail(error)
+
+        def after(optimizer: Any, args: object, kwargs: object) -> None:
+            now = time_ns()
+            if self._routine_from <= now < self._routine_until and optimizer is self._routine():
+                note_end(now)
+            else:
+                with self.guard:
+                    self._updated(optimizer, now)
+
+        return before, after
+
+    def _updated(self, optimizer: Any, now: int) -> None:
+        self._routine_until = 0
+        # With super().step() the hooks fire as before, before, after, after. Unlike a depth, a flag
+        # survives an update that raises.
+        if not self.guard.ok or (not self._armed and training.fires_twice(optimizer)):
+            return
+        self._armed = False
+        if self._starting:  # After a graph, Dynamo may trip the two hooks in either order.
+            self._end_startup()
+            now = time.time_ns()
+        self.hub.activity.progress.stepped()
+        for end in self._counter.ends(optimizer, now):
+            self.hub.end_step(end)
+        if (leader := self._counter.lone_leader) and not self.hub.on_step and training.has_one_step(optimizer):
+            self._routine, self._routine_from, self._routine_until = leader, now, now + ROUTINE
 
     def _end_startup(self) -> None:
+        self._starting = False
         with self.guard:
-            self.hub.wake()
-            self.hub.timeline.advance(time.time_ns())
+            self.hub.runtime.wake()
+            self.hub.activity.torch_threads = training.threads()
+            self.hub.steps.advance(time.time_ns())

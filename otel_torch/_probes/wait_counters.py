@@ -1,16 +1,19 @@
 """Wait counters as metrics, and slow waits as spans."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from otel_torch import _names as names
-from otel_torch._guard import warn_once
+from otel_torch._base.guard import warn_once
+from otel_torch._base.threads import ident
 from otel_torch._native import backend
+from otel_torch._schema import names
 from otel_torch._signals.hub import Probe
 from otel_torch._signals.metrics import Distribution, Labels, Value
-from otel_torch._signals.timeline import Leaf, RateLimit
+from otel_torch._signals.step_log import Leaf
+from otel_torch._signals.timeline import RateLimit
 from otel_torch._torch import frames, wait_counters
 
 
@@ -23,14 +26,13 @@ class _Glance(NamedTuple):
 
 
 class WaitCounterProbe(Probe):
-    name = "wait_counters"
-    cost = "there are no wait metrics"
-
     def attach(self) -> None:
         self._slow: list[backend.SlowWait] = []
         self._limit = RateLimit(200, 2)
         self._glances: deque[_Glance] = deque(maxlen=2)  # The latest may come just after the wait's end.
         self._next_glance = 0.0
+        self._first_thread = ident()
+        self._threads_at_drain: set[int] = set()
         try:
             self._backend = backend.load()
         except OSError as error:
@@ -41,24 +43,27 @@ class WaitCounterProbe(Probe):
             self._give_up("torch made its first wait counter before the plugin was switched on", fix)
             return
         config = self.hub.config
+        self._mark_jobs_threads()
         self._backend.start_recording(None if config.detail == "basic" else config.slow_wait)
-        self.patches.on_undo(self._backend.stop_recording)
+        self.patches.hooked("c10's wait counters", self._backend.stop_recording)
         self.hub.metrics.sources.append(self.guard(lambda: list(self._series())))
         self.hub.activity.open_waits = self.guard(self._open_waits)
 
     def drain(self, thorough: bool) -> Iterable[Leaf]:
-        self.hub.metrics.drop("slow_wait_ring_full", self._backend.take_dropped())
-        self._slow = [wait for wait in self._backend.slow_waits() if wait_counters.is_a_wait(wait.key)]
+        self.hub.metrics.drop(names.Drop.SLOW_WAIT_RING, self._backend.take_dropped())
+        before, self._threads_at_drain = self._threads_at_drain, self._mark_jobs_threads()
+        threads = before | self._threads_at_drain
+        self._slow = [w for w in self._backend.slow_waits() if w.thread in threads and names.is_a_wait(w.key)]
         return ()
 
     def settled(self) -> None:
         hub = self.hub
         for wait in self._slow:
             if not self._limit.allows():
-                hub.metrics.drop("slow_wait_rate")
+                hub.metrics.drop(names.Drop.SLOW_WAIT_RATE)
                 continue
             parent = hub.scopes.innermost(wait.thread, wait.start, wait.end) or hub.timeline.place_wait(wait.start)
-            name = f"wait {wait_counters.short_name(wait.key)}"
+            name = names.WAIT_SPAN.name.format(counter=names.short_wait_name(wait.key))
             attributes = {names.WAIT_NAME: wait.key, **frames.attributes(self._line_of(wait))}
             hub.spans.emit(name, parent, wait.start, wait.end, attributes)
         self._slow = []
@@ -82,10 +87,25 @@ class WaitCounterProbe(Probe):
         self.guard.ok, self.guard.fault = False, f"{cause}; {fix}"
         warn_once(self.guard.part, f"{cause}; wait counters are off and the rest works; {fix}")
 
+    def _mark_jobs_threads(self) -> set[int]:
+        """The threads that the job stands still without. Others, such as NCCL's, hold counters open by design."""
+        activity = self.hub.activity
+        main, last = threading.main_thread().ident or 0, activity.progress.last
+        threads = {main, *(lease.thread for lease in activity.leases.copy()), *activity.loading.copy()}
+        earlier = {self._first_thread, activity.progress.training_thread or main}
+        if last.thread is not None and last.kind != "collective":
+            earlier.add(last.thread)
+        if not earlier <= threads:  # One of them may have ended, and left its id to a thread of NCCL's.
+            threads |= earlier & {ident(), *frames.of_other_threads()}
+        self._backend.set_jobs_threads(threads)
+        return threads
+
     def _open_waits(self) -> list[tuple[str, float]]:
-        return [(key, age) for key, age in self._backend.open_waits() if wait_counters.is_a_wait(key)]
+        self._mark_jobs_threads()
+        return [(key, age) for key, age in self._backend.open_waits().items() if names.is_a_wait(key)]
 
     def _series(self) -> Iterator[tuple[names.Metric, Labels, Value]]:
+        ages = self._backend.open_waits()
         for key, reading in self._backend.readings():
             counts = reading.counts[:]
             labels: Labels = ((names.WAIT_NAME, key),)
@@ -98,6 +118,8 @@ class WaitCounterProbe(Probe):
                     labels,
                     Distribution(counts, sums, reading.min_us / 1e6, reading.max_us / 1e6),
                 )
-            if any(counts) or reading.open:
+            if reading.background_us:
+                yield names.WAIT_BACKGROUND, labels, reading.background_us / 1e6
+            if any(counts) or reading.open or reading.background_us:
                 yield names.WAIT_ACTIVE, labels, reading.open
-                yield names.WAIT_AGE, labels, reading.age()
+                yield names.WAIT_AGE, labels, ages.get(key, 0.0)

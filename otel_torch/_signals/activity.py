@@ -1,87 +1,111 @@
-"""What this process is doing: progress, leases, and its place in each process group.
+"""What this process is doing now. Each part has one writer, named beside it, and the watchdog reads them all.
 
-Probes write here with single assignments, and the watchdog reads. Times are `time.monotonic()`.
+Times are `time.monotonic()`.
 """
 
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+from otel_torch._base.threads import ident
+from otel_torch._schema.names import Doing, Use
+from otel_torch._signals.failure import Failure
+from otel_torch._signals.groups import Group
+from otel_torch._signals.pauses import Pauses
+from otel_torch._signals.progress import Progress
 
 
 class Lease:
-    def __init__(self, activity: "Activity", seconds: float, reason: str, compile_id: str | None) -> None:
+    def __init__(
+        self, activity: "Activity", seconds: float, reason: str, compile_id: str | None, use: str | None
+    ) -> None:
         self._activity = activity
         self.seconds = seconds
         self.reason = reason
         self.compile_id = compile_id  # None unless this is a compile's lease.
-        self.thread = threading.get_ident()
+        self.use = use  # What the ledger books its time to. None for the user's own lease.
+        self.thread = ident()
         self.start = time.monotonic()
-        self.reported = False
+        self.reported = False  # Whether the watchdog has said that it ran out.
+        self.lapsed = False  # Set by its holder while the work is seen not to move. It then excuses nothing.
 
     def remaining(self, now: float) -> float:
         return self.start + self.seconds - now
 
     def give_back(self) -> None:
-        self._activity.progress = now = time.monotonic()
-        self._activity.leases.discard(self)
-        if self.compile_id is not None:
-            self._activity.compiles.append((self.compile_id, self.start, now))
+        self._activity.end_lease(self)
 
 
-class Operation(NamedTuple):
-    """A collective or p2p operation that this rank has issued."""
+class DeviceWork(NamedTuple):
+    """The device has work that it has not done yet."""
 
-    op: str
-    seq: int
-    start: int  # Nanoseconds since the epoch.
-    dtype: object
-    sizes: Sequence[int]
-    bytes: int
-    peer: int | None  # For p2p, the other side's rank in the group.
-
-    @property
-    def dtype_name(self) -> str | None:
-        return None if self.dtype is None else str(self.dtype).removeprefix("torch.")
-
-
-@dataclass(eq=False)
-class Group:
-    name: str  # Unique in the job, and the same on each rank.
-    label: str  # What people call it.
-    backend: str
-    spans_world: bool
-    counted: bool = False  # Whether hooks count its operations. If not, the flight recorder does.
-    tracked: bool = False  # Whether hooks see its operations finish. If not, the flight recorder does.
-    open: dict[int, Operation] = field(default_factory=dict)
-    last: Operation | None = None  # The latest collective.
+    since: int | None  # When the oldest marker that it has not passed was queued, in nanoseconds since the epoch.
+    uuid: str
 
 
 class Activity:
-    def __init__(self) -> None:
-        self.progress = time.monotonic()
-        self.last_step = 0.0
-        self.trained = False  # Whether progress is expected: there has been a step or a heartbeat.
-        self.training_thread = threading.main_thread().ident
-        self.loading: dict[int, int] = {}  # Since when each thread has waited for a batch, in epoch nanoseconds.
+    def __init__(self, pauses: Pauses) -> None:
+        self._pauses = pauses
+        # Called on the job's thread when a lease begins or ends, or progress begins or ceases to be expected.
+        self.on_change: list[Callable[[], object]] = []
+        self.progress = Progress(self._changed)
+        # `take_lease` and `end_lease`:
         self.leases: set[Lease] = set()
+        self.last_users_lease = (0.0, 0.0)  # When the latest `otel_torch.lease()` that is over began and ended.
         self.compiles: deque[tuple[str, float, float]] = deque(maxlen=1024)
+        # The steps probe:
+        self.torch_threads: int | None = None
+        # The device probe:
+        self.device_work: DeviceWork | None = None
+        self.device_memory = 0  # Bytes in tensors.
+        # The endings probe:
+        self.failure: Failure | None = None  # An exception since which the job has not moved.
+        # The dataloader probe:
+        self.loading: dict[int, int] = {}  # Since when each thread has waited for a batch, in epoch nanoseconds.
+        # The process_groups probe:
         self.groups: dict[str, Group] = {}
         self.rendezvous = False  # Whether the process is inside init_process_group.
         self.store_address: tuple[str, int] | None = None
-        self.in_step_with_all = 0.0  # When a collective among all ranks last finished.
-        # Set by the probes that know.
+        # The wait_counters probe:
         self.open_waits: Callable[[], Iterable[tuple[str, float]] | None] = tuple
+        # Each probe that owns a group's traffic adds one.
         self.refreshers: list[Callable[[], object]] = []
 
     def refresh_groups(self) -> None:
-        """Bring each group's `open` and `last` up to date."""
+        """Bring each group's traffic up to date."""
         for refresh in self.refreshers:
             refresh()
 
-    def take_lease(self, seconds: float, reason: str, compile_id: str | None = None) -> Lease:
-        lease = Lease(self, seconds, reason, compile_id)
+    def doing(self, thread: int | None) -> str | None:
+        """A compile, a checkpoint or a wait for a batch, if the thread is in one."""
+        uses = {lease.use for lease in self.leases.copy() if lease.thread == thread}
+        if uses & {Use.CHECKPOINT, Use.COMPILE}:
+            return Doing.CHECKPOINT if Use.CHECKPOINT in uses else Doing.COMPILE
+        return Doing.DATALOADER if thread in self.loading else None
+
+    def under_users_lease(self) -> bool:
+        """Whether an `otel_torch.lease()` is held, and not only that of a compile or a checkpoint."""
+        return any(lease.use is None for lease in self.leases.copy())
+
+    def take_lease(self, seconds: float, reason: str, compile_id: str | None = None, use: str | None = None) -> Lease:
+        lease = Lease(self, seconds, reason, compile_id, use if compile_id is None else Use.COMPILE)
         self.leases.add(lease)
+        if lease.use is not None and self.progress.trains_on(lease.thread):
+            self._pauses.begin(lease, lease.use, time.time_ns())
+        self._changed()
         return lease
+
+    def end_lease(self, lease: Lease) -> None:
+        self.progress.note("lease", lease.thread)
+        self.leases.discard(lease)
+        if lease.use is None:
+            self.last_users_lease = (lease.start, time.monotonic())
+        self._pauses.end(lease, time.time_ns())
+        if lease.compile_id is not None:
+            self.compiles.append((lease.compile_id, lease.start, time.monotonic()))
+        self._changed()
+
+    def _changed(self) -> None:
+        for listener in self.on_change:
+            listener()

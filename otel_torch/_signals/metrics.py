@@ -2,14 +2,14 @@
 
 import math
 import threading
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from otel_torch import _names as names
-from otel_torch._names import BUCKET_BOUNDS, Metric
+from otel_torch._schema import names
+from otel_torch._schema.names import BUCKET_BOUNDS, Metric
 
 T = TypeVar("T")
 
@@ -19,6 +19,7 @@ Labels = tuple[tuple[str, str | bool], ...]
 Series = tuple[Metric, Labels]
 
 _OVERFLOW: Labels = ((names.OVERFLOW, True),)
+_UPPER_BOUNDS = (*BUCKET_BOUNDS, math.inf)
 
 
 @dataclass(slots=True)
@@ -30,14 +31,15 @@ class Distribution:
     min: float = math.inf
     max: float = 0.0
 
-    def add(self, seconds: float) -> None:
-        bucket = bisect_left(BUCKET_BOUNDS, seconds)
-        self.counts[bucket] += 1
-        self.sums[bucket] += seconds
-        if seconds < self.min:
-            self.min = seconds
-        if seconds > self.max:
-            self.max = seconds
+    def add(self, ascending: list[float]) -> None:
+        begin = 0
+        while begin < len(ascending):
+            bucket = bisect_left(BUCKET_BOUNDS, ascending[begin])
+            end = bisect_right(ascending, _UPPER_BOUNDS[bucket], begin + 1)
+            self.counts[bucket] += end - begin
+            self.sums[bucket] += sum(ascending[begin:end])
+            begin = end
+        self.min, self.max = min(self.min, ascending[0]), max(self.max, ascending[-1])
 
     def copy(self) -> "Distribution":
         return Distribution(self.counts.copy(), self.sums.copy(), self.min, self.max)
@@ -58,14 +60,13 @@ class Metrics:
         self.sources: list[Source] = []
 
     def observe(self, metric: Metric, durations: Iterable[float], labels: Labels = ()) -> None:
+        if not (ascending := sorted(durations)):
+            return
+        if ascending[0] < 0:  # The wall clock may be set back.
+            ascending = [max(seconds, 0.0) for seconds in ascending]
         with self._lock:
-            histogram = None
-            for seconds in durations:
-                if histogram is None:
-                    series = self._capped(metric, labels)
-                    histogram = self._histograms.get(series) or self._histograms.setdefault(series, Distribution())
-                # The wall clock may be set back.
-                histogram.add(seconds if seconds > 0 else 0.0)
+            series = self._capped(metric, labels)
+            (self._histograms.get(series) or self._histograms.setdefault(series, Distribution())).add(ascending)
 
     def add(self, metric: Metric, amount: int | float, labels: Labels = ()) -> None:
         with self._lock:
@@ -119,3 +120,9 @@ class Mailbox(Generic[T]):
         self._reported = dropped
         for _ in range(min(len(self._items), limit or self._capacity)):
             yield self._items.popleft()
+
+
+def thinned(readings: list[int], count: int) -> list[int]:
+    """The least of each run of readings of memory: what a step allocates and frees again is no growth."""
+    size = -(-len(readings) // count) or 1
+    return [min(readings[index : index + size]) for index in range(0, len(readings), size)]

@@ -1,10 +1,12 @@
 """How collective and p2p operations appear in telemetry, whichever source saw them."""
 
-from otel_torch import _names as names
-from otel_torch._signals.activity import Group, Operation
+from functools import partial
+
+from otel_torch._base.text import Attributes, clean
+from otel_torch._schema import names
+from otel_torch._signals.groups import Group, Operation
 from otel_torch._signals.metrics import Metrics
-from otel_torch._signals.timeline import Leaf
-from otel_torch._text import Attributes, clean
+from otel_torch._signals.step_log import Leaf
 
 
 def count(metrics: Metrics, group: Group, op: str, operations: int, size: int) -> None:
@@ -23,15 +25,16 @@ def observe(metrics: Metrics, group: Group, op: str, timing: str, durations: lis
 
 
 def leaf(group: Group, operation: Operation, end: int, timing: str) -> Leaf:
-    def attributes() -> Attributes:
-        return {
-            names.COLLECTIVE_OP: operation.op,
-            names.COLLECTIVE_GROUP: group.label,
-            names.COLLECTIVE_SEQ: operation.seq,
-            names.COLLECTIVE_BYTES: operation.bytes,
-            names.COLLECTIVE_DTYPE: operation.dtype_name,
-            names.COLLECTIVE_BACKEND: group.backend,
-            names.COLLECTIVE_TIMING: timing,
-        }
+    return Leaf(operation.start, end, operation.op, partial(attributes, group, operation, timing))
 
-    return Leaf(operation.start, end, operation.op, attributes)
+
+def attributes(group: Group, operation: Operation, timing: str) -> Attributes:
+    return {
+        names.COLLECTIVE_OP: operation.op,
+        names.COLLECTIVE_GROUP: group.label,
+        names.COLLECTIVE_SEQ: operation.seq,
+        names.COLLECTIVE_BYTES: operation.bytes,
+        names.COLLECTIVE_DTYPE: operation.dtype_name,
+        names.COLLECTIVE_BACKEND: group.backend,
+        names.COLLECTIVE_TIMING: timing,
+    }

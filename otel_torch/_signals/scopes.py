@@ -1,10 +1,11 @@
 """Remembers which spans were open on which thread, for waits that are only heard of afterwards."""
 
-import threading
 from collections import deque
 from typing import NamedTuple
 
 from opentelemetry.trace import SpanContext
+
+from otel_torch._base.threads import ident
 
 _MAX_OPEN = 4096
 _SLACK = 200_000  # Nanoseconds: waits are timed on another clock than spans.
@@ -25,7 +26,7 @@ class Scopes:
 
     def opened(self, context: SpanContext, start: int) -> None:
         if context.is_valid and len(self._open) < _MAX_OPEN:
-            self._open[context.span_id] = _Scope(start, float("inf"), threading.get_ident(), context)
+            self._open[context.span_id] = _Scope(start, float("inf"), ident(), context)
 
     def closed(self, context: SpanContext, end: int) -> None:
         scope = self._open.get(context.span_id)

@@ -1,6 +1,5 @@
 """Makes spans on whichever tracer is in use, with clean values and ids that leave `random` alone."""
 
-import copy
 import logging
 import random
 import threading
@@ -9,10 +8,23 @@ from types import TracebackType
 from typing import Any
 
 from opentelemetry import context, trace
-from opentelemetry.trace import INVALID_SPAN, Link, NonRecordingSpan, Span, SpanContext, StatusCode, TraceFlags
+from opentelemetry.trace import (
+    INVALID_SPAN,
+    INVALID_SPAN_CONTEXT,
+    Link,
+    NonRecordingSpan,
+    Span,
+    SpanContext,
+    StatusCode,
+    TraceFlags,
+)
 
-from otel_torch._guard import Guard
-from otel_torch._text import MAX_NAME, Attributes, clean, clean_attributes
+from otel_torch._base.guard import Guard
+from otel_torch._base.text import MAX_NAME, Attributes, clean, clean_attributes
+from otel_torch._signals import sdk
+from otel_torch._signals.sdk import is_suppressed as is_suppressed
+
+MAX_RESERVED = 1024
 
 
 class Ids(threading.local):
@@ -33,6 +45,27 @@ class Ids(threading.local):
 
     def is_trace_id_random(self) -> bool:
         return True
+
+
+class _Sampler:
+    """Asks the tracer's sampler once for each span.
+
+    One that limits a rate may say yes when a span is reserved and no when it is made, after its children have left.
+    """
+
+    def __init__(self, sampler: Any, ids: Ids) -> None:
+        self._sampler = sampler
+        self._ids = ids
+        self._decided: dict[tuple[int, int] | None, Any] = {}
+
+    def decide(self, ids: tuple[int, int], parent: context.Context, name: str) -> bool:
+        if len(self._decided) >= MAX_RESERVED:  # Some reserved spans are never made.
+            self._decided.clear()
+        result = self._decided[ids] = self._sampler.should_sample(parent, ids[0], name)
+        return bool(result.decision.is_sampled())
+
+    def should_sample(self, *arguments: Any, **options: Any) -> Any:
+        return self._decided.pop(self._ids.preset, None) or self._sampler.should_sample(*arguments, **options)
 
 
 class ProcessorGuard(threading.local):
@@ -61,6 +94,7 @@ class Spans:
     def __init__(self) -> None:
         self._ids = Ids()
         self._tracer: trace.Tracer = trace.NoOpTracer()
+        self._sampler: _Sampler | None = None  # None where the tracer cannot be given our ids.
         self._guard = ProcessorGuard()
         # Job and rank, where the resource does not hold them.
         self.extra_attributes: Callable[[], Attributes] = dict
@@ -68,20 +102,27 @@ class Spans:
     def use(self, tracer: trace.Tracer) -> None:
         logger = logging.getLogger("opentelemetry.sdk.trace")
         logger.removeFilter(self._guard)
-        if hasattr(tracer, "id_generator"):
+        self._sampler = None
+        if steered := sdk.steered(tracer, self._ids, self._wrap_sampler):
             logger.addFilter(self._guard)
-            # A copy, so that the provider and its other tracers stay as they are.
-            tracer = copy.copy(tracer)
-            tracer.id_generator = self._ids
-        self._tracer = tracer
+        self._tracer = steered or tracer
+
+    def _wrap_sampler(self, sampler: object) -> _Sampler:
+        self._sampler = _Sampler(sampler, self._ids)
+        return self._sampler
 
     def reserve(self, name: str, ids: tuple[int, int], parent: SpanContext | None = None) -> SpanContext:
-        """The context of a span that will be made later with these ids, so that its children can leave first."""
-        trace_id = parent.trace_id if parent else ids[0]
+        """The context of a span that will be made later with these ids, so that its children can leave first.
+
+        It is invalid under a tracer that chooses its own ids. The children are then roots, and name no false parent.
+        """
+        sampler = self._sampler
+        if sampler is None:
+            return INVALID_SPAN_CONTEXT
+        trace_id = parent.trace_id if parent and parent.is_valid else ids[0]
         sampled = True
-        if sampler := getattr(self._tracer, "sampler", None):
-            with self._guard:
-                sampled = sampler.should_sample(_context_of(parent), trace_id, name).decision.is_sampled()
+        with self._guard:
+            sampled = sampler.decide((trace_id, ids[1]), _context_of(parent), name)
         return SpanContext(trace_id, ids[1], False, TraceFlags(TraceFlags.SAMPLED if sampled else TraceFlags.DEFAULT))
 
     def start(
@@ -93,8 +134,10 @@ class Spans:
         links: Sequence[SpanContext | None] = (),
         reserved: SpanContext | None = None,
     ) -> Span:
-        self._ids.preset = (reserved.trace_id, reserved.span_id) if reserved else None
+        self._ids.preset = (reserved.trace_id, reserved.span_id) if reserved and reserved.is_valid else None
         with self._guard:
+            if reserved is None and self._would_be_orphan(name, parent):
+                parent, links = None, [*links, parent]
             return self._tracer.start_span(
                 clean(name, MAX_NAME),
                 _context_of(parent),
@@ -128,15 +171,16 @@ class Spans:
         self.end(span, end, error=error)
         return span.get_span_context()
 
-
-def is_suppressed() -> bool:
-    """Whether the application has switched instrumentation off here. The SDK's tracer does not check."""
-    keys = (context._SUPPRESS_INSTRUMENTATION_KEY, "suppress_instrumentation")
-    return any(context.get_value(key) for key in keys)
+    def _would_be_orphan(self, name: str, parent: SpanContext | None) -> bool:
+        """Whether its parent was sampled out, by the application or by us, and our sampler would keep the child."""
+        sampler = self._sampler
+        if sampler is None or parent is None or not parent.is_valid or parent.trace_flags.sampled:
+            return False
+        return bool(sampler.should_sample(_context_of(parent), parent.trace_id, name).decision.is_sampled())
 
 
 def _context_of(parent: SpanContext | None) -> context.Context:
-    if parent is None:
+    if parent is None or not parent.is_valid:
         return context.Context()
     # The rest of the current context, such as baggage, still reaches span processors.
     return trace.set_span_in_context(NonRecordingSpan(parent))

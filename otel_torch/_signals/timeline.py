@@ -1,4 +1,4 @@
-"""Cuts a process's life into startup and steps, and decides which of them become traces."""
+"""Decides which steps become traces, and gives each span its step."""
 
 import statistics
 import threading
@@ -6,46 +6,24 @@ import time
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from opentelemetry.trace import SpanContext
 
-from otel_torch import _names as names
-from otel_torch._config import Config
-from otel_torch._identity import RANKS_PER_TRACE, Identity
-from otel_torch._signals.metrics import Mailbox, Metrics
+from otel_torch._base.text import Attributes
+from otel_torch._schema import names
+from otel_torch._schema.names import Kept
+from otel_torch._settings.config import Config
+from otel_torch._settings.identity import RANKS_PER_TRACE, Identity
+from otel_torch._signals.metrics import Metrics
 from otel_torch._signals.spans import Spans
-from otel_torch._text import Attributes
+from otel_torch._signals.step_log import FIRST_STEPS, Leaf, Step, StepLog
 
-FIRST_STEPS = 5
 STARTUP_LIMIT = 600 * 10**9
 MAX_CHILDREN = 100
 MAX_COMPILES_PER_TRACE = 128
 VISIBLE = 10**6  # A shorter wait for a batch or the collector is not worth a span.
 SLOW_FACTOR = 2
 SLOW_MARGIN = 50 * 10**6
-
-
-class Leaf(NamedTuple):
-    """Something that becomes a span only if the step that it began in is kept."""
-
-    start: int
-    end: int
-    name: str
-    attributes: Callable[[], Attributes] = dict
-
-
-@dataclass(slots=True, eq=False)
-class Step:
-    number: int
-    start: int
-    end: int = 0
-    kept: str | None = None
-    context: SpanContext | None = None
-    held: list[Leaf] = field(default_factory=list)
-    children: int = 0
-    compiles: int = 0
 
 
 class RateLimit:
@@ -72,9 +50,11 @@ class Timeline:
         metrics: Metrics,
         identity: Callable[[], Identity],
         instance: str,
-        started: int,
+        log: StepLog,
         root: SpanContext | None,
+        watched: Callable[[], Attributes],
     ) -> None:
+        self._watched = watched
         self._config = config
         self._spans = spans
         self._metrics = metrics
@@ -82,27 +62,24 @@ class Timeline:
         self._instance = instance
         self._root = root
         self._enabled = (
-            config.detail != "basic" and "steps" not in config.disabled_probes and identity().role != "launcher"
+            config.detail != "basic"
+            and "steps" not in config.disabled_probes
+            and identity().role != names.Role.LAUNCHER
         )
         self._lock = threading.Lock()
-        self._ended: Mailbox[Step] = Mailbox(metrics, "step_queue_full")
+        self._log = log
         self._kept: deque[Step] = deque(maxlen=256)
         self._durations: deque[int] = deque(maxlen=31)
-        self._limits = {"slow": RateLimit(10, 1 / 60), "compile": RateLimit(10, 1 / 60)}
-        self.current = Step(0, started, kept="startup" if self._enabled else None)
+        self._limits = {reason: RateLimit(10, 1 / 60) for reason in (Kept.SLOW, Kept.COMPILE)}
+        log.current.kept = Kept.STARTUP if self._enabled else None
         self.last_kept = 0  # When the latest kept step ended.
-
-    def advance(self, now: int) -> None:
-        """End the current step and begin the next. This is the hot path."""
-        step = self.current
-        step.end = now
-        self._ended.put(step)
-        self.current = Step(step.number + 1, now)
+        self.just_ended: list[Step] = []  # Those that the latest `settle` judged.
+        self.describers: list[Callable[[Step], Attributes | None]] = []  # Asked for more about each slow step.
 
     def place_compile(self, application: SpanContext | None) -> tuple[SpanContext | None, SpanContext | None]:
         """The parent of a compile that starts now, and the step to link to if that is not the parent."""
-        step = self.current
-        context = self._pin(step, "compile")
+        step = self._log.current
+        context = self._pin(step, Kept.COMPILE)
         step.compiles += 1
         ranks = min(self._identity().world_size or 1, RANKS_PER_TRACE)
         parent = application or self._root
@@ -112,18 +89,22 @@ class Timeline:
 
     def place_wait(self, start: int) -> SpanContext | None:
         """The parent of a slow wait that no other span was open around."""
-        current = self.current
+        current = self._log.current
         step = current if start >= current.start else self._kept_step_at(start)
         if step is None or step.children >= MAX_CHILDREN:
             return self._root
         step.children += 1
-        return self._pin(step, "slow") or self._root
+        return self._pin(step, Kept.SLOW) or self._root
 
     def settle(self, leaves: Iterable[Leaf]) -> None:
         """Judge the steps that have ended, and give each leaf to its step. Runs on the worker."""
-        current = self.current
-        ended = list(self._ended.take())
-        self._metrics.observe(names.STEP_DURATION, [(step.end - step.start) / 1e9 for step in ended if step.number])
+        current = self._log.current
+        self.just_ended = ended = self._log.take(
+            every=1 if self._config.detail == "full" else self._config.step_interval
+        )
+        self._metrics.observe(
+            names.STEP_DURATION, [each / 1e9 for step in ended if step.number for each in step.durations]
+        )
         if not self._enabled:
             return
         fresh = [step for step in ended if self._judge(step)]
@@ -139,7 +120,7 @@ class Timeline:
         for step in self._kept:
             if step.held:
                 self._emit_children(step)
-        if current.kept == "startup" and not current.end:
+        if current.kept == Kept.STARTUP and self._log.number == 0:
             if time.time_ns() - current.start > STARTUP_LIMIT:
                 self.finish()
             elif self._identity().run:
@@ -148,7 +129,7 @@ class Timeline:
 
     def finish(self) -> None:
         """End the open span, at exit or when startup has lasted too long."""
-        step = self.current
+        step = self._log.current
         if step.number == 0 and step.kept:
             self._emit(step, time.time_ns())
         elif step.context is not None:
@@ -156,21 +137,23 @@ class Timeline:
         step.kept = step.context = None
 
     def _judge(self, step: Step) -> bool:
-        if step.number:
-            duration = step.end - step.start
+        duration = step.end - step.start
+        if len(step.durations) > 1:
+            self._durations.extend(step.durations)
+        elif step.number:
             step.kept = self._planned(step.number) or step.kept
-            if step.kept is None and self._is_slow(duration) and self._limits["slow"].allows():
-                step.kept = "slow"
+            if step.kept is None and self._is_slow(duration) and self._limits[Kept.SLOW].allows():
+                step.kept = Kept.SLOW
             if step.number > 1:  # Step 1 is only the optimizer's update.
                 self._durations.append(duration)
         return step.kept is not None
 
     def _planned(self, number: int) -> str | None:
         if number <= FIRST_STEPS:
-            return "first"
+            return Kept.FIRST
         if number % self._config.step_interval == 0:
-            return "interval"
-        return "detail" if self._config.detail == "full" else None
+            return Kept.INTERVAL
+        return Kept.DETAIL if self._config.detail == "full" else None
 
     def _is_slow(self, duration: int) -> bool:
         if duration < SLOW_MARGIN or len(self._durations) < 3:
@@ -189,7 +172,7 @@ class Timeline:
     def _adopt(self, step: Step, leaf: Leaf) -> None:
         step.children += 1
         if step.children <= MAX_CHILDREN:
-            step.held.append(leaf)
+            step.held += (leaf,)
 
     def _context(self, step: Step) -> SpanContext:
         with self._lock:
@@ -199,19 +182,26 @@ class Timeline:
             return step.context
 
     def _name(self, step: Step, unfinished: bool = False) -> str:
-        name = "unfinished step" if unfinished else "step" if step.number else "startup"
+        name = (
+            names.UNFINISHED_STEP_SPAN if unfinished else names.STEP_SPAN if step.number else names.STARTUP_SPAN
+        ).name
         rank = self._identity().rank
         return name if rank is None else f"{name} rank {rank}"
 
     def _emit(self, step: Step, end: int, unfinished: bool = False) -> None:
         self._emit_children(step)
         dropped = max(step.children - MAX_CHILDREN, 0)
-        self._metrics.drop("step_children", dropped)
-        attributes = {
+        self._metrics.drop(names.Drop.STEP_CHILDREN, dropped)
+        attributes: Attributes = {
             names.STEP_NUMBER: None if unfinished else step.number,
             names.STEP_KEPT_BECAUSE: step.kept,
             names.STEP_DROPPED_CHILDREN: dropped or None,
+            # For a caller's provider, whose resource cannot say it.
+            **({} if step.number else self._watched()),
         }
+        if step.number and (step.kept == Kept.SLOW or self._is_slow(end - step.start)) and not unfinished:
+            for describe in self.describers:
+                attributes |= describe(step) or {}
         parent, link = (None, self._root) if step.number else (self._root, None)
         self._spans.emit(self._name(step, unfinished), parent, step.start, end, attributes, [link], self._context(step))
         if step.end:
@@ -219,6 +209,6 @@ class Timeline:
         self.last_kept = end
 
     def _emit_children(self, step: Step) -> None:
-        held, step.held = step.held, []
+        held, step.held = step.held, ()
         for leaf in held:
             self._spans.emit(leaf.name, self._context(step), leaf.start, leaf.end, leaf.attributes())

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from opentelemetry.trace import SpanContext
 
-from otel_torch import _names as names
-from otel_torch._guard import Guard, say
+from otel_torch._base import wording
+from otel_torch._base.guard import Guard, say
+from otel_torch._base.storage import append_privately, file_name
+from otel_torch._base.text import Attributes
+from otel_torch._native.witness import Hold
+from otel_torch._schema import names
 from otel_torch._signals.hub import Hub
-from otel_torch._stall import wording
-from otel_torch._stall.state import Verdict
-from otel_torch._stall.verdict import NOTICE
-from otel_torch._storage import append_privately, file_name
-from otel_torch._text import Attributes
+from otel_torch._stall.state import RankState, Verdict
+from otel_torch._stall.verdict import judge_alone
 from otel_torch._torch import flight_recorder, groups
 
 
@@ -24,22 +25,29 @@ class Announced(NamedTuple):
 
 
 def announce(hub: Hub, verdict: Verdict, stack: str | None) -> Announced:
-    is_notice = verdict.kind == NOTICE
-    say(f"{'notice' if is_notice else 'stall'} after {wording.seconds(verdict.seconds)}: {verdict.summary}")
+    word = "notice" if verdict.kind in names.NOTICES else "stall"
+    say(f"{word} after {wording.seconds(verdict.seconds)}: {verdict.summary}")
+    return _record(hub, verdict, stack)
+
+
+def _record(hub: Hub, verdict: Verdict, stack: str | None) -> Announced:
+    is_notice = verdict.kind in names.NOTICES
     hub.metrics.add(names.STALLS, 1, ((names.STALL_KIND, verdict.kind),))
     now = time.time_ns()
     start = now - int(verdict.seconds * 1e9)
     attributes = {**_attributes(verdict), names.CODE_STACKTRACE: stack}
     # A root with links, because under a parent that was not sampled it would be dropped.
-    links = [hub.timeline.current.context, hub.root]
-    context = hub.spans.emit("stall", None, start, now, attributes, links, error=None if is_notice else verdict.summary)
+    links = [hub.steps.current.context, hub.root]
+    context = hub.spans.emit(
+        names.STALL_SPAN.name, None, start, now, attributes, links, error=None if is_notice else verdict.summary
+    )
     return Announced(verdict.kind, start, context)
 
 
 def announce_recovery(hub: Hub, stall: Announced) -> None:
     now = time.time_ns()
     say(f"recovered: the job makes progress again after {wording.seconds((now - stall.start) / 1e9)}")
-    hub.spans.emit("recovered", None, stall.start, now, {}, [stall.context])
+    hub.spans.emit(names.RECOVERED_SPAN.name, None, stall.start, now, {}, [stall.context])
 
 
 def save_flight_recorder(hub: Hub) -> None:
@@ -58,17 +66,36 @@ def save_flight_recorder(hub: Hub) -> None:
             append_privately(path, flight_recorder.for_torchfrtrace(recorder, described))
 
 
+def _other_places(verdict: Verdict) -> list[str]:
+    threads = verdict.culprit.at_locks if verdict.culprit else ()
+    ranks = [f"rank {state.rank}: {state.file}:{state.line}" for state in verdict.others if state.file]
+    return ranks + [f"a thread: {place.file}:{place.line}" for place in threads]
+
+
+def announce_hold(hub: Hub, hold: Hold) -> None:
+    """A call that kept the GIL past the timeout has returned. C printed the verdict, and could make no span."""
+    state = RankState(rank=hub.identity.rank or 0, quiet=hold.seconds, file=hold.file, line=hold.line, holds_gil=True)
+    verdict = judge_alone(state, False, False, False, hub.config.stall_timeout)
+    if hub.identity.rank is not None:
+        summary = verdict.summary.replace("this process", f"rank {state.rank}", 1)
+        verdict = verdict._replace(summary=summary, culprits=[state.rank])
+    announce_recovery(hub, _record(hub, verdict, None))
+
+
 def _attributes(verdict: Verdict) -> Attributes:
     attributes: Attributes = {
         names.STALL_KIND: verdict.kind,
+        names.STALL_PATTERN: verdict.pattern,
+        names.STALL_OTHER_PLACES: _other_places(verdict) or None,
         names.STALL_SUMMARY: verdict.summary,
         names.STALL_CULPRIT_RANKS: list(verdict.culprits),
         names.STALL_WAITING_RANKS: list(verdict.waiters),
         names.STALL_SILENT_RANKS: list(verdict.silent),
     }
     if culprit := verdict.culprit:
-        attributes[names.STALL_ACTIVITY] = culprit.activity
-        attributes[names.CODE_FILE], attributes[names.CODE_LINE] = culprit.file or None, culprit.line or None
+        attributes[names.STALL_ACTIVITY], attributes[names.DEVICE_ID] = culprit.activity, culprit.device or None
+        place = culprit.raised.place if culprit.raised and verdict.pattern == names.Pattern.RAISED else culprit
+        attributes[names.CODE_FILE], attributes[names.CODE_LINE] = place.file or None, place.line or None
         if lease := culprit.lease:
             attributes[names.LEASE_REASON], attributes[names.COMPILE_ID] = lease.reason, lease.compile_id or None
             attributes[names.STALL_COMPILE_IDS] = [name for name, _ in lease.shares] or None

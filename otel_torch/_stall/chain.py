@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from otel_torch._schema.names import Op
 from otel_torch._stall.state import Issued, RankState, Waiting, from_runs
 
 # In the others, each rank may rightly pass another size.
-_SAME_SIZES = ("all_reduce", "broadcast", "reduce")
+SAME_SIZES = (Op.ALL_REDUCE, Op.BROADCAST, Op.REDUCE)
 
 
 class Blockage(NamedTuple):
@@ -47,9 +48,8 @@ def _roll_call(waiting: Waiting, states: Mapping[int, RankState]) -> tuple[list[
         if issued is None or issued.seq < seq:
             missing.append(rank)
         elif issued.seq == seq:
-            key = (issued.op, issued.shape if issued.op in _SAME_SIZES else issued.dtype)
+            key = (issued.op, issued.shape if issued.op in SAME_SIZES else issued.dtype)
             calls.setdefault(key, (issued, []))[1].append(rank)
-    # The sort is stable, so in a tie the lowest rank's call counts as the right one.
     return missing, sorted(calls.values(), key=lambda call: -len(call[1]))
 
 

@@ -1,62 +1,72 @@
 """Looks at this process from another thread, and describes it as a RankState."""
 
-import linecache
 import math
-import sys
 import threading
 import time
 from collections import defaultdict
 from types import FrameType
 
-from otel_torch._signals.activity import Group, Lease, Operation
+from otel_torch._base.text import clean
+from otel_torch._schema import names
+from otel_torch._schema.names import Doing
+from otel_torch._signals.activity import Lease
 from otel_torch._signals.hub import Hub
-from otel_torch._stall.state import Issued, LeaseState, OpenWait, RankState, Waiting, to_runs
-from otel_torch._text import MAX_STACK, clean
-from otel_torch._torch import frames, groups, wait_counters
+from otel_torch._stall import reading
+from otel_torch._stall.awaited import Awaited
+from otel_torch._stall.effort import Effort
+from otel_torch._stall.state import WORKING, LeaseState, OpenWait, Place, Raised, RankState
+from otel_torch._torch import device, frames, transfers
 from otel_torch._torch.frames import Line
 
 MAX_SHARES = 8
-TIMEOUTS_KEPT_FOR = 10.0
+MAX_LOCKED_THREADS = 4
 
 
 class Observer:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
         self._activity = hub.activity
-        self._half_timeouts: dict[Group, float] = {}
-        self._timeouts_read = 0.0
+        self._progress = hub.activity.progress
+        self._awaited = Awaited(hub.activity)
+        self._effort = Effort()
         self._marked_at: float | None = None
-
-    def quiet(self) -> float:
-        return time.monotonic() - self._activity.progress
+        self._excused_at = -math.inf
 
     def patience(self) -> float:
         """The shortest time after which anything in this process can be a stall."""
-        now = time.monotonic()
-        if now - self._timeouts_read > TIMEOUTS_KEPT_FOR:  # A job may change a group's timeout.
-            self._half_timeouts, self._timeouts_read = {}, now
-        halves = map(self._half_timeout, self._activity.groups.copy().values())
-        return min([self._hub.config.stall_timeout, *halves])
+        return min(self._hub.config.stall_timeout, self._awaited.shortest_half_timeout())
 
-    def notice_forward_passes(self) -> None:
+    def watch(self) -> None:
+        """While the process is quiet: gathers what shows whether it is working all the same."""
+        thread = self._thread()
+        frame = self._frame(thread)
+        self._notice_forward_passes(thread, frame)
+        if self._effort.is_due(self.patience()):
+            stack, frame = frames.stack_of(frame), None
+            self._effort.look(thread, stack, loading=thread in self._activity.loading)
+            self._note_excuse(stack)
+
+    def rest(self) -> None:
+        self._effort.forget()
+
+    def _notice_forward_passes(self, thread: int | None, frame: FrameType | None) -> None:
         """An evaluation loop may have no loader and no optimizer. Seeing it call its model again is progress.
 
         A hook on modules would be visible to Dynamo. Holding a frame would hold its tensors. So we flip
         a flag on the frame that only a line tracer reads: a later call's frame does not have it flipped.
         """
-        calls = [frame for frame in frames.walk(self._frame(self._thread())) if frames.is_module_call(frame)]
+        calls = [each for each in frames.walk(frame) if frames.is_module_call(each)]
         if calls and calls[-1].f_trace_lines:
             calls[-1].f_trace_lines = False
-            if self._marked_at == self._activity.progress:
-                self._activity.progress = time.monotonic()
-            self._marked_at = self._activity.progress
+            if self._marked_at == self._progress.last.time:
+                self._progress.note("forward", thread)
+            self._marked_at = self._progress.last.time
 
     def lease(self) -> LeaseState | None:
         """The lease that has run out, or else the one that ends first."""
         now = time.monotonic()
-        leases = sorted(
-            (each for each in self._activity.leases.copy() if not each.reported), key=lambda each: each.start
-        )
+        live = (each for each in self._activity.leases.copy() if not each.reported and not each.lapsed)
+        leases = sorted(live, key=lambda each: each.start)
         if not leases:
             return None
         # A compile inside the user's lease, such as a warm-up's, has its own.
@@ -67,139 +77,145 @@ class Observer:
             lease.reason, lease.seconds, lease.remaining(now), lease.compile_id, self._shares(compiles, now)
         )
 
+    def is_exiting(self) -> bool:
+        """Whether the script has reached its end, and Python waits for threads that do not train."""
+        trainer = self._progress.training_thread
+        trains_elsewhere = any(each.ident == trainer for each in self._lingering())
+        return bool(getattr(threading, "_SHUTTING_DOWN", False)) and not trains_elsewhere and bool(self._lingering())
+
+    def is_resting(self) -> bool:
+        """Whether it waits for a person, as at a prompt or in a debugger, and not for its data."""
+        if self._activity.loading:
+            return False
+        stack = frames.stack_of(self._frame(self._thread()))
+        return reading.is_interactive() or bool(reading.excuse(stack, takes_tasks=False))
+
     def state(self) -> RankState:
-        return self._describe(frames.stack_of(self._frame(self._thread())))
+        return self.state_and_stack()[0]
 
     def state_and_stack(self) -> tuple[RankState, str]:
-        stack = frames.stack_of(self._frame(self._thread()))
-        return self._describe(stack), self._format(stack)
+        self._activity.refresh_groups()
+        thread = self._thread()
+        frame = self._frame(thread)
+        stack, transfer, frame = frames.stack_of(frame), transfers.blocking_in(frame), None
+        failure, line = self._activity.failure, _place(frames.users_line(stack))
+        state = RankState(
+            rank=self._hub.identity.rank or 0,
+            quiet=round(self._progress.quiet(), 3),
+            file=line.file,
+            line=line.line,
+            rendezvous=self._activity.rendezvous,
+            issued=self._awaited.latest_calls(),
+            waiting=self._awaited.operation(reading.is_in_transfer(stack), transfer),
+            wait=self._open_wait(),
+            lease=self.lease(),
+            raised=Raised(clean(failure.headline, 300), _place(failure.line))
+            if failure and not failure.secondary
+            else None,
+            exiting=self.is_exiting(),
+        )
+        state = state._replace(device=self._stuck_device(state))
+        state = self._with_effort(state._replace(activity=self._doing(state, thread, stack)), stack)
+        if not state.busy and not state.waiting and state.quiet >= self._hub.config.stall_timeout / 2:
+            state = state._replace(at_locks=self._at_locks(thread))
+        return state, frames.as_traceback(stack, self._hub.config.redact)
 
-    def _describe(self, stack: list[Line]) -> RankState:
-        activity, timeout = self._activity, self._hub.config.stall_timeout
-        activity.refresh_groups()
-        quiet, lease, wait = self.quiet(), self.lease(), self._open_wait()
-        issued: dict[str, Issued] = {}
-        unfinished: list[tuple[Group, Operation]] = []
-        for group in activity.groups.copy().values():
-            last, operations = group.last, group.open.copy().values()
-            if last is not None:
-                issued[group.name] = _issued(last)
-            # On gloo an isend that nobody waits for stays open for good, and harms nobody.
-            unfinished += [(group, op) for op in operations if op.peer is None or not group.tracked or _blocks(stack)]
-        # Collectives before p2p; the oldest collective, but the newest p2p, for the same reason.
-        oldest = min(
-            unfinished, key=lambda pair: pair[1].start if pair[1].peer is None else 2**64 - pair[1].start, default=None
-        )
-        waiting = self._waiting(*oldest) if oldest else None
-        loading_since = min(activity.loading.copy().values(), default=None)
-        loading_long = loading_since is not None and (time.time_ns() - loading_since) / 1e9 >= timeout
-        doing = {
-            "wait": wait is not None and (lease is None or wait.seconds >= min(timeout, quiet) / 2),
-            "compile": lease is not None and lease.compile_id is not None,
-            "dataloader": loading_since is not None,
-            "collective": waiting is not None or bool(stack and frames.is_in_distributed(stack[-1])),
-            "python": True,
-        }
-        line = frames.users_line(stack) or Line("", 0, "")
-        return RankState(
-            self._hub.identity.rank or 0,
-            round(quiet, 3),
-            next(name for name, is_doing in doing.items() if is_doing),
-            clean(line.file, 512),
-            line.number,
-            loading_long or (activity.trained and not self._may_idle()),
-            activity.rendezvous,
-            issued,
-            waiting,
-            wait,
-            lease,
-        )
+    def _stuck_device(self, state: RankState) -> str:
+        """A device that has got as far as a collective waits for the other ranks, and is their victim."""
+        work = self._activity.device_work
+        if work is None:
+            return ""
+        queued = 0.0 if work.since is None else (time.time_ns() - work.since) / 1e9
+        return work.uuid if state.waiting is None or queued > state.waiting.seconds else ""
 
-    def _may_idle(self) -> bool:
-        """A notebook waits for its user, a pool's worker for a task, and a script that has ended for its threads."""
-        main = threading.main_thread()
-        ended = not main.is_alive() and self._activity.training_thread == main.ident
-        return ended or self._hub.identity.role == "worker" or hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    def _note_excuse(self, stack: list[Line]) -> str:
+        takes_tasks = self._hub.identity.role == names.Role.WORKER or not self._hub.steps.made
+        excuse = reading.excuse(stack, takes_tasks)
+        if excuse:
+            self._excused_at = time.monotonic()
+        return excuse
 
-    def _waiting(self, group: Group, operation: Operation) -> Waiting:
-        members = groups.members(group.name)
-        peer = members[operation.peer] if operation.peer is not None and 0 <= operation.peer < len(members) else None
-        # A recv from any rank has no peer. It is numbered 0, which every member has reached.
-        issued = (
-            _issued(operation)._replace(seq=0) if operation.peer is not None and peer is None else _issued(operation)
-        )
-        seconds = round((time.time_ns() - operation.start) / 1e9, 3)
-        half_timeout = self._half_timeout(group)
-        return Waiting(
-            group.name,
-            group.label,
-            to_runs(members),
-            issued,
-            seconds,
-            half_timeout,
-            peer,
-            group.backend,
-            operation.bytes,
-        )
+    def _with_effort(self, state: RankState, stack: list[Line]) -> RankState:
+        config, effort = self._hub.config, self._effort
+        excuse = "" if state.exiting else self._note_excuse(stack)
+        state = state._replace(busy=excuse, expects_progress=self._expects_progress(state, excuse))
+        if excuse:
+            return state
+        # The time that it waited for a person or a request does not count against it afterwards.
+        state = state._replace(quiet=min(state.quiet, round(time.monotonic() - self._excused_at, 3)))
+        if state.quiet >= config.busy_timeouts * config.stall_timeout:
+            return state._replace(overdue=effort.sign is not None)
+        if state.device and effort.sign in (None, "cpu"):  # The host spins while it waits.
+            return state
+        if effort.sign == "cpu" and (state.waiting or device.in_use()):
+            return state._replace(may_be_working=not state.waiting)
+        if effort.sign is not None:
+            return state._replace(busy=WORKING)
+        # One that has worked and then blocked gets the whole timeout from then on.
+        return state._replace(quiet=min(state.quiet, round(time.monotonic() - effort.last_seen, 3)))
+
+    def _doing(self, state: RankState, thread: int | None, stack: list[Line]) -> str:
+        # A lease's work may hold brief waits. They are what it is doing only if they take most of the time.
+        long_wait = min(self._hub.config.stall_timeout, state.quiet) / 2
+        if state.wait and (state.lease is None or state.wait.seconds >= long_wait):
+            return Doing.WAIT
+        if doing := self._activity.doing(thread):
+            return doing
+        if state.waiting or (stack and frames.is_in_distributed(stack[-1])):
+            return Doing.COLLECTIVE
+        return Doing.PYTHON
+
+    def _expects_progress(self, state: RankState, excuse: str) -> bool:
+        loading_since = min(self._activity.loading.copy().values(), default=time.time_ns())
+        loading_long = (time.time_ns() - loading_since) / 1e9 >= self._hub.config.stall_timeout
+        may_rest = bool(excuse) or state.exiting or reading.is_interactive()
+        return loading_long or (self._progress.expected and not may_rest)
+
+    def _at_locks(self, thread: int | None) -> tuple[Place, ...]:
+        """Where threads wait for locks, if the watched one does too, or joins a thread."""
+        stacks = {ident: frames.stack_of(frame) for ident, frame in frames.of_other_threads().items()}
+        own = stacks.get(thread or 0, [])
+        if not reading.is_at_a_lock(own):
+            return ()
+        locked = [
+            stack
+            for stack in stacks.values()
+            if stack and frames.origin(stack[-1].file) == "user" and reading.is_at_a_lock(stack)
+        ]
+        return tuple(_place(stack[-1]) for stack in locked[:MAX_LOCKED_THREADS])
 
     def _open_wait(self) -> OpenWait | None:
         waits = self._activity.open_waits() or ()
         # Waits nest, as the store's inside init_process_group. The outermost has been open longest.
         key, age = max(waits, key=lambda wait: (round(wait[1], 1), ".c10d." in wait[0]), default=(None, 0.0))
-        return (
-            OpenWait(key, wait_counters.short_name(key), round(age, 3), wait_counters.is_store_wait(key))
-            if key
-            else None
-        )
+        return OpenWait(key, names.short_wait_name(key), round(age, 3), names.is_store_wait(key)) if key else None
 
     def _shares(self, open_compiles: list[Lease], now: float) -> list[tuple[str, float]]:
         if not open_compiles:
             return []
         spent: dict[str, float] = defaultdict(float)
-        finished = [each for each in self._activity.compiles.copy() if each[2] > self._activity.last_step]
-        for compile_id, start, end in (
-            *finished,
-            *((each.compile_id or "", each.start, now) for each in open_compiles),
-        ):
+        finished = [each for each in self._activity.compiles.copy() if each[2] > self._progress.last_step]
+        still_open = [(each.compile_id or "", each.start, now) for each in open_compiles]
+        for compile_id, start, end in finished + still_open:
             spent[compile_id] += end - start
         return sorted(((name, round(seconds, 3)) for name, seconds in spent.items()), key=lambda s: -s[1])[:MAX_SHARES]
 
-    def _half_timeout(self, group: Group) -> float:
-        known = self._half_timeouts
-        if group not in known:
-            known[group] = (groups.timeout(group.name) or math.inf) / 2
-        return known[group]
+    def _lingering(self) -> list[threading.Thread]:
+        return [each for each in threading.enumerate() if not each.daemon and each is not threading.main_thread()]
 
     def _thread(self) -> int | None:
         """The thread that the job is waiting for."""
-        activity = self._activity
+        activity, trainer = self._activity, self._progress.training_thread
+        if self.is_exiting() and (lingering := self._lingering()):
+            return lingering[0].ident
         threads = [lease.thread for lease in activity.leases.copy()] + list(activity.loading.copy())
-        return threads[0] if threads and activity.training_thread not in threads else activity.training_thread
+        if threads and trainer not in threads:
+            return threads[0]
+        return trainer if trainer in frames.of_other_threads() else threading.main_thread().ident
 
     def _frame(self, thread: int | None) -> FrameType | None:
-        current = frames.of_other_threads()
-        return current.get(thread or 0) or current.get(threading.main_thread().ident or 0)
-
-    def _format(self, stack: list[Line]) -> str:
-        entries = []
-        for line in stack:
-            source = "" if self._hub.config.redact else linecache.getline(line.file, line.number).strip()
-            entry = f'  File "{line.file}", line {line.number}, in {line.function}\n'
-            entries.append(clean(entry, 600) + (f"    {clean(source, 200)}\n" if source else ""))
-        # The outermost frames hold the user's line and the innermost the cause, so the middle goes.
-        while sum(map(len, entries)) > MAX_STACK - 100:
-            del entries[len(entries) // 2]
-        return "Traceback (most recent call last):\n" + "".join(entries)
+        return frames.of_other_threads().get(thread or 0)
 
 
-def _issued(operation: Operation) -> Issued:
-    return Issued(operation.seq, operation.op, operation.dtype_name, str(list(operation.sizes)))
-
-
-def _blocks(stack: list[Line]) -> bool:
-    """Whether the thread is in send, recv or a request's `wait`, which is C++ and has no frame."""
-    if not stack:
-        return False
-    line = stack[-1]
-    in_wait = ".wait(" in linecache.getline(line.file, line.number) and line.function != "wait"
-    return frames.is_in_distributed(line) or in_wait
+def _place(line: Line | None) -> Place:
+    return Place(clean(frames.shown(line.file), 512), line.number) if line else Place("", 0)

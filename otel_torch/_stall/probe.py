@@ -1,42 +1,44 @@
 """The watchdog: notices that this process is in trouble, gets a verdict, and acts on it."""
 
+import contextlib
 import math
 import os
+import signal
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from otel_torch import _names as names
-from otel_torch._guard import say
-from otel_torch._signals.hub import Hub, Probe
+from otel_torch._base.guard import debug, say
+from otel_torch._base.threads import Worker, daemon_children, start_thread
+from otel_torch._schema import names
+from otel_torch._schema.names import StallKind
+from otel_torch._signals.hub import Probe
 from otel_torch._signals.metrics import Labels, Value
 from otel_torch._stall import announce
 from otel_torch._stall.exchange import ANSWER_TIME, Conclusion, Exchange, Outcome
 from otel_torch._stall.observer import Observer
-from otel_torch._stall.verdict import NOTICE, is_troubled, judge_alone
+from otel_torch._stall.phrases import ABORT_MESSAGE
+from otel_torch._stall.verdict import is_troubled, judge_alone
+from otel_torch._stall.voice import Voice
 from otel_torch._torch import groups
 from otel_torch._torch.store import Store, hosted_by_launcher
-from otel_torch._worker import Worker, start_thread
 
 TICK = 0.25
+TICK_WHILE_STEPPING = 0.5  # The witness takes a longer silence for a call that keeps the GIL.
 SUSPENDED = 3.0  # A tick this late means that the process itself was not running.
-ABORT_EXIT_CODE = 75  # EX_TEMPFAIL: try again.
 ABORT_GRACE = 2.0
 
 
 class StallProbe(Probe):
-    name = "stall"
-    cost = "a stall will not be reported"
-
-    def __init__(self, hub: Hub, flush: Callable[[], object], close: Callable[[], object]) -> None:
-        super().__init__(hub)
-        self._flush = flush
-        self._close = close
-        self._observer = Observer(hub)
+    def attach(self) -> None:
+        self._observer = Observer(self.hub)
         self._worker: Worker | None = None
         self._exchange: Exchange | None = None
+        self._exchange_lock = threading.RLock()  # The job's thread and the watchdog both replace the exchange.
+        self._finished = False
         self._connected = False  # Whether there has ever been an exchange.
         self._conclusions: deque[Conclusion] = deque()
         self._last_tick = self._not_before = 0.0
@@ -47,38 +49,78 @@ class StallProbe(Probe):
         self._standing_since = 0.0
         self._announced: announce.Announced | None = None
         self._exit_at: float | None = None
-
-    def attach(self) -> None:
+        self._voice: Voice | None = None
+        self._exiting = False
+        self.hub.activity.on_change.append(self.guard(self._changed))
+        self.hub.show_life = self.guard(self.sample)
         self.hub.on_store.append(self.guard(self._use_store))
         self.hub.metrics.sources.append(self.guard(self._gauges))
 
     def awake(self) -> None:
-        self.hub.activity.progress = self._last_tick = time.monotonic()
-        self._worker = Worker("watchdog", TICK, self._tick, self.guard)
+        self.hub.activity.progress.note("start", None)
+        self._last_tick = time.monotonic()
+        self._worker = Worker(TICK, self._tick, self.guard)
+        try:
+            self._voice = Voice(self.hub, self._observer)
+        except OSError as error:  # The wait_counters probe warns of a package that was built without C.
+            debug(f"nothing can speak for this process while a call keeps the GIL: {error}")
+        else:
+            self.guard.on_fault.append(self._voice.pause)  # With no more beats, it would take the GIL to be held.
+            self._voice.use(self._exchange)
+
+    def sample(self) -> None:
+        if self._voice is not None:  # From two threads, since either may be blocked by something other than the GIL.
+            self._voice.beat()
+
+    def _changed(self) -> None:
+        voice, exchange = self._voice, self._exchange
+        if voice is not None:
+            voice.update()
+        if self.hub.activity.under_users_lease() and exchange is not None and not (voice and voice.reaches_the_others):
+            exchange.post_lease_now()
 
     def finish(self) -> None:
+        self._finished = True
         if self._worker is not None:
             self._worker.stop(time.monotonic() + 0.25)
         self._use_store(None)
+        self._silence_voice()
         # A collective that ends in a timeout can look like progress, and the process then dies of it.
         if self._exit_at is None and not hasattr(sys, "last_value") and self._announced is not None:
             self.hub.activity.refresh_groups()
             self._note_progress()
 
-    def exit_if_aborting(self) -> None:
+    def _silence_voice(self) -> None:
+        voice, self._voice = self._voice, None
+        if voice is not None:
+            voice.pause()
+            self._note_hold(voice)
+
+    def _note_hold(self, voice: Voice) -> None:
+        if hold := voice.take_ended_hold():
+            announce.announce_hold(self.hub, hold)
+
+    def exiting(self) -> None:
         if self._exit_at is not None:
             time.sleep(max(self._exit_at - time.monotonic(), 0))
-            os._exit(ABORT_EXIT_CODE)
+            for pid in daemon_children():  # A loader's workers would stay behind, with their memory.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            os._exit(names.ABORT_EXIT_CODE)
 
     def _use_store(self, store: Store | None) -> None:
-        self._replace_exchange(None if store is None else lambda: store)
+        self._replace_exchange(None if store is None else lambda: store, store)
 
-    def _replace_exchange(self, open_store: Callable[[], Store] | None) -> None:
-        if self._exchange is not None:
-            self._exchange.stop(time.monotonic() + 0.25)
-        self._exchange = open_store and Exchange(self.hub, self._observer, open_store, self._deliver)
-        self._connected = self._connected or open_store is not None
-        self._asked_at = None
+    def _replace_exchange(self, open_store: Callable[[], Store] | None, store: Store | None = None) -> None:
+        with self._exchange_lock:
+            previous, self._exchange, self._asked_at = self._exchange, None, None
+            if previous is not None:
+                previous.stop(time.monotonic() + 0.25)
+            if open_store is not None and not self._finished:
+                self._connected = True
+                self._exchange = Exchange(self.hub, self._observer, open_store, self._deliver, store)
+            if self._voice is not None:
+                self._voice.use(self._exchange)
 
     def _deliver(self, conclusion: Conclusion) -> None:
         self._conclusions.append(conclusion)
@@ -89,43 +131,60 @@ class StallProbe(Probe):
         now = time.monotonic()
         remaining = min((lease.remaining(now) for lease in self.hub.activity.leases.copy()), default=0.0)
         gauges: list[tuple[names.Metric, Labels, Value]] = [(names.LEASE_REMAINING, (), max(remaining, 0.0))]
-        return [*gauges, (names.PROGRESS_AGE, (), self._observer.quiet())] if self.hub.activity.trained else gauges
+        progress = self.hub.activity.progress
+        # An alert on this gauge must not wake anybody for an idle notebook.
+        resting = progress.quiet() >= self.hub.config.stall_timeout / 2 and self._observer.is_resting()
+        return [*gauges, (names.PROGRESS_AGE, (), progress.quiet())] if progress.expected and not resting else gauges
 
     def _tick(self) -> None:
         now = time.monotonic()
         if now - self._last_tick > SUSPENDED:
-            self.hub.activity.progress = now
+            self.hub.activity.progress.note("resumed", None)
+        if (voice := self._voice) is not None:
+            voice.beat()
+            voice.update()
+            self._note_hold(voice)
+        if not self._exiting and self._observer.is_exiting():
+            self._exiting = True
+            self.hub.activity.progress.note("exit", None)
         self._note_progress()
         while self._conclusions:
             self._conclude(self._conclusions.popleft())
         if self._is_troubled():
             self._ask()
-        elif self._asked_at is not None and self._exchange is not None:
+        elif self._asked_at is not None and (exchange := self._exchange) is not None:
             self._asked_at = None
-            self._exchange.withdraw()
+            exchange.withdraw()
+        if self._worker is not None:
+            stepping = self.hub.activity.progress.last_step > self._last_tick
+            self._worker.period = TICK_WHILE_STEPPING if stepping else TICK
         self._last_tick = time.monotonic()
 
     def _note_progress(self) -> None:
-        if self._standing is not None and self.hub.activity.progress > self._standing_since:
-            if self._announced is not None and self._announced.kind != NOTICE:
+        if self._standing is not None and self.hub.activity.progress.last.time > self._standing_since:
+            if self._announced is not None and self._announced.kind not in names.NOTICES:
                 announce.announce_recovery(self.hub, self._announced)
+            self.hub.pauses.end(self, time.time_ns() - int(self.hub.activity.progress.quiet() * 1e9))
             self._standing, self._announced, self._not_before = None, None, 0.0
 
     def _is_troubled(self) -> bool:
         observer, activity, timeout = self._observer, self.hub.activity, self.hub.config.stall_timeout
         long_wait = any(age > timeout / 2 for _, age in activity.open_waits() or ())
         if self._long_wait and not long_wait:
-            activity.progress = time.monotonic()
+            activity.progress.note("wait", None)
         self._long_wait = long_wait
         if (lease := observer.lease()) and lease.remaining <= 0:
             return True
-        quiet, patience = observer.quiet(), observer.patience()
+        quiet, patience = activity.progress.quiet(), observer.patience()
         if not self._connected and quiet > timeout / 2:
             self._connect_early()
-        if quiet < patience / 4 or not (activity.trained or activity.groups or activity.loading or long_wait):
+        lingers = self._exiting and self.hub.steps.made
+        may_stall = activity.progress.expected or activity.groups or activity.loading or long_wait or lingers
+        if quiet < patience / 4 or not (may_stall or self._connected):
+            observer.rest()
             return False
-        observer.notice_forward_passes()
-        due = quiet >= patience and time.monotonic() >= self._not_before
+        observer.watch()
+        due = bool(may_stall) and quiet >= patience and time.monotonic() >= self._not_before
         return due and is_troubled(observer.state(), timeout)
 
     def _connect_early(self) -> None:
@@ -134,20 +193,22 @@ class StallProbe(Probe):
         hosting = activity.rendezvous and identity.rank == 0 and self._long_wait
         address = groups.master_address() if hosted_by_launcher() else activity.store_address if hosting else None
         if address and identity.rank is not None and (identity.world_size or 1) > 1:
-            self._replace_exchange(partial(Store.connect, *address))
+            with self._exchange_lock:
+                if not self._connected:  # The job may have got its store since we looked.
+                    self._replace_exchange(partial(Store.connect, *address))
 
     def _ask(self) -> None:
         exchange, now = self._exchange, time.monotonic()
-        if exchange is not None and exchange.usable:
-            if self._asked_at is None:
-                self._asked_at = now
+        if exchange is not None and exchange.usable and not self._exiting:
+            if (asked_at := self._asked_at) is None:
+                self._asked_at = asked_at = now
                 exchange.raise_alarm()
-            if now - max(self._asked_at, exchange.last_contact) < ANSWER_TIME + exchange.period:
+            if now - max(asked_at, exchange.last_contact) < ANSWER_TIME + exchange.period:
                 return
             exchange.withdraw()
         identity, activity = self.hub.identity, self.hub.activity
         distributed = identity.rank is not None and (identity.world_size or 1) > 1
-        lost = exchange is not None or activity.rendezvous
+        lost = not exchange.foreign and not self._exiting if exchange is not None else activity.rendezvous
         silent_host = lost and activity.store_address is not None and bool(identity.rank) and not hosted_by_launcher()
         state, stack = self._observer.state_and_stack()
         verdict = judge_alone(state, distributed, silent_host, lost, self.hub.config.stall_timeout)
@@ -157,35 +218,39 @@ class StallProbe(Probe):
         outcome, now = conclusion.outcome, time.monotonic()
         self._asked_at = None
         # Every rank must have seen a round close before the next one opens.
-        shortest = 2 * (self._exchange.period if self._exchange else TICK)
+        shortest = 2 * (exchange.period if (exchange := self._exchange) else TICK)
         if outcome.kind is None:
             self._not_before = now + max(outcome.retry, shortest)
             return
         self._not_before = math.inf if outcome.fatal else now + max(self._observer.patience() / 2, shortest)
-        if outcome.kind == "lease_expired":
+        if outcome.kind == StallKind.LEASE_EXPIRED:
             for lease in self.hub.activity.leases.copy():
                 lease.reported = lease.reported or lease.remaining(now) <= 0
         if self._standing is not None and self._standing.signature == outcome.signature:
             return
         self._standing, self._standing_since = outcome, now
+        if outcome.kind not in names.NOTICES:
+            self.hub.pauses.begin(self, names.Use.STALL, time.time_ns() - int(self.hub.activity.progress.quiet() * 1e9))
         if conclusion.verdict is not None:
             self._announced = announce.announce(self.hub, conclusion.verdict, conclusion.stack)
-        aborting = outcome.fatal and self.hub.config.stall_action == "abort" and self.hub.identity.role != "launcher"
+        aborting = (
+            outcome.fatal and self.hub.config.stall_action == "abort" and self.hub.identity.role != names.Role.LAUNCHER
+        )
         if aborting:
             # The first rank to exit makes the launcher kill the rest, so all get time to flush and dump.
             self._exit_at = now + ABORT_GRACE + shortest / 2
-        if outcome.kind != NOTICE:
+        if outcome.kind not in names.NOTICES:
             announce.save_flight_recorder(self.hub)
         if aborting:
             self._abort(loudly=conclusion.verdict is not None)
-        self._flush()
+        self.hub.runtime.flush()
 
     def _abort(self, loudly: bool) -> None:
         try:
             if loudly:
-                say(f"ending the job with exit code {ABORT_EXIT_CODE}, because OTEL_TORCH_STALL_ACTION=abort")
+                say(ABORT_MESSAGE)
             # On a thread, because the stuck one may hold the stream's lock.
-            start_thread("stdout", self.guard(lambda: sys.stdout.flush()))
-            self._close()
+            start_thread(self.guard(lambda: sys.stdout.flush()))
+            self.hub.runtime.close("abort")
         finally:
-            self.exit_if_aborting()
+            self.exiting()

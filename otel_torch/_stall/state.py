@@ -3,7 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from otel_torch._schema.names import Doing
+
+# Of the messages that ranks exchange. Raise it whenever a field is added, or changes its meaning.
+VERSION = 2
 
 # A group's ranks as (start, stop, step) runs: 16,384 ranks are three numbers.
 Runs = tuple[tuple[int, int, int], ...]
@@ -32,6 +37,8 @@ class Waiting(NamedTuple):
     peer: int | None = None  # The other side of a send or recv, as a global rank.
     backend: str = ""
     bytes: int = 0
+    familiar: int = 0  # How often this call has followed the rank's previous one before.
+    tag: int | None = None
 
 
 class OpenWait(NamedTuple):
@@ -49,10 +56,27 @@ class LeaseState(NamedTuple):
     shares: Sequence[tuple[str, float]] = ()  # Seconds per compile id since the last step.
 
 
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+class Raised(NamedTuple):
+    """An exception since which the rank has not moved."""
+
+    headline: str
+    place: Place
+
+
+# Two of the excuses for making no progress. `reading` has those that mean that a person is there.
+WORKING = "working"
+IDLE = "waiting for its next task"
+
+
 class RankState(NamedTuple):
     rank: int
     quiet: float  # Seconds since the last progress.
-    activity: str = "python"
+    activity: str = Doing.PYTHON
     file: str = ""
     line: int = 0
     expects_progress: bool = False
@@ -61,20 +85,32 @@ class RankState(NamedTuple):
     waiting: Waiting | None = None
     wait: OpenWait | None = None
     lease: LeaseState | None = None
+    busy: str = ""  # WORKING, or another excuse for making no progress. It follows "it is".
+    may_be_working: bool = False  # It uses a core, but so does a hang in one call. That is no proof either way.
+    overdue: bool = False  # It is working, and has been for too long.
+    holds_gil: bool = False  # Then this state comes from C, which knows little else.
+    device: str = ""  # The GPU, if the rank waits for a kernel of its own, and not for another rank.
+    exiting: bool = False
+    raised: Raised | None = None
+    at_locks: tuple[Place, ...] = ()  # Where its threads wait for locks.
 
     def encode(self) -> str:
-        return json.dumps(self, separators=(",", ":"))
+        return encode(self)
 
     @classmethod
     def decode(cls, text: str) -> "RankState":
-        raw = cls(*json.loads(text))
-        waiting = raw.waiting and Waiting(*raw.waiting)
-        if waiting:
-            members = tuple((start, stop, step) for start, stop, step in waiting.members)
-            waiting = waiting._replace(members=members, issued=Issued(*waiting.issued))
-        issued = {group: Issued(*each) for group, each in raw.issued.items()}
-        wait, lease = raw.wait and OpenWait(*raw.wait), raw.lease and LeaseState(*raw.lease)
-        return raw._replace(issued=issued, waiting=waiting, wait=wait, lease=lease)
+        fields = decode(text)
+        fields["issued"] = {group: Issued(**each) for group, each in fields.get("issued", {}).items()}
+        if waiting := fields.get("waiting"):
+            members = tuple(map(tuple, waiting["members"]))
+            fields["waiting"] = Waiting(**waiting | {"members": members, "issued": Issued(**waiting["issued"])})
+        for name, kind in (("wait", OpenWait), ("lease", LeaseState)):
+            if name in fields:
+                fields[name] = kind(**fields[name])
+        if raised := fields.get("raised"):
+            fields["raised"] = Raised(raised["headline"], Place(**raised["place"]))
+        fields["at_locks"] = tuple(Place(*each) for each in fields.get("at_locks", ()))
+        return cls(**fields)
 
 
 class Verdict(NamedTuple):
@@ -87,12 +123,39 @@ class Verdict(NamedTuple):
     silent: Sequence[int] = ()
     culprit: RankState | None = None  # The first culprit, if it answered.
     waiter: RankState | None = None  # One of the ranks that wait for it directly.
+    pattern: str | None = None
+    others: Sequence[RankState] = ()  # A few more of the culprits.
 
 
 class AllClear(NamedTuple):
     """Nothing is stuck yet, and it is not worth asking again for this long."""
 
     seconds: float
+
+
+class OtherVersion(Exception):
+    """A message from a rank that runs another release."""
+
+
+def encode(record: Any) -> str:
+    """One of the named tuples here as a message."""
+    return json.dumps({"version": VERSION, **_by_name(record)}, separators=(",", ":"))
+
+
+def decode(text: str) -> dict[str, Any]:
+    """The fields of a message."""
+    fields = json.loads(text)
+    if not isinstance(fields, dict) or fields.pop("version", None) != VERSION:
+        raise OtherVersion("the ranks run different versions of otel-torch")
+    return fields
+
+
+def _by_name(value: Any) -> Any:
+    """Fields that have their default are left out, which keeps a large job's round small."""
+    if hasattr(value, "_asdict"):
+        defaults = value._field_defaults
+        return {k: _by_name(v) for k, v in value._asdict().items() if k not in defaults or v != defaults[k]}
+    return {key: _by_name(each) for key, each in value.items()} if isinstance(value, dict) else value
 
 
 def to_runs(ranks: Sequence[int]) -> Runs:

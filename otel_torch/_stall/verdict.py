@@ -1,14 +1,16 @@
 """Who is holding up the job: pure functions of the ranks' states."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from otel_torch._stall import wording
+from otel_torch._base import wording
+from otel_torch._schema.names import NOTICES, Doing, Pattern, StallKind
+from otel_torch._stall import mismatch, phrases
 from otel_torch._stall.chain import Blockage, blockages
-from otel_torch._stall.state import AllClear, LeaseState, RankState, Verdict, from_runs
+from otel_torch._stall.state import IDLE, WORKING, AllClear, LeaseState, RankState, Verdict, from_runs
 
-NOTICE = "compiling"
 ANSWERS_APART = 8.0
+MAX_PLACES = 4
 
 
 def is_troubled(state: RankState, timeout: float) -> bool:
@@ -19,7 +21,7 @@ def is_troubled(state: RankState, timeout: float) -> bool:
         return state.lease.remaining <= 0 or (long_wait and state.lease.compile_id is not None)
     if state.waiting and min(state.waiting.seconds, state.quiet) >= min(timeout, state.waiting.half_timeout):
         return True
-    return long_wait or (state.expects_progress and state.quiet >= timeout)
+    return long_wait or ((state.expects_progress or state.exiting) and state.quiet >= timeout)
 
 
 def judge(
@@ -31,9 +33,20 @@ def judge(
 
 def judge_alone(state: RankState, distributed: bool, silent_host: bool, store_lost: bool, timeout: float) -> Verdict:
     """What a troubled rank knows when it cannot ask the others."""
+    verdict = _alone(state, distributed, silent_host, store_lost, timeout)
+    if state.raised and not state.busy:
+        summary = _raised(state, f"rank {state.rank}" if distributed else "this process")
+        me = [state.rank] if distributed else []
+        verdict = verdict._replace(summary=summary, culprits=me, waiters=(), culprit=state, pattern=Pattern.RAISED)
+    elif state.rendezvous and state.wait:
+        verdict = verdict._replace(pattern=Pattern.NETWORK)
+    return _tempered(verdict, [state] if verdict.culprit else [], [state])
+
+
+def _alone(state: RankState, distributed: bool, silent_host: bool, store_lost: bool, timeout: float) -> Verdict:
     who = f"rank {state.rank}" if distributed else "this process"
     note = ""
-    if distributed:
+    if distributed and not state.exiting:
         note = (
             "; rank 0, which hosts the store, does not answer" if silent_host else "; the other ranks cannot be asked"
         )
@@ -44,27 +57,89 @@ def judge_alone(state: RankState, distributed: bool, silent_host: bool, store_lo
     if state.lease and state.lease.remaining <= 0:
         return _lease_expired(state, who, timeout)._replace(culprits=me)
     if state.waiting:
-        summary = f"{who} waits in {wording.collective(state)}{note}"
-        return Verdict("missing_ranks", summary, state.waiting.seconds, fatal, host, me, host, None, state)
+        summary = f"{who} waits in {phrases.collective(state)}{note}"
+        return Verdict(
+            kind=StallKind.MISSING_RANKS,
+            summary=summary,
+            seconds=state.waiting.seconds,
+            fatal=fatal,
+            culprits=host,
+            waiters=me,
+            silent=host,
+            waiter=state,
+        )
     if state.wait:
-        summary = f"{who} is waiting in {state.wait.name} at {wording.place(state)}{note}"
+        summary = f"{who} is waiting in {state.wait.name} at {phrases.place(state)}{note}"
         culprit = None if silent_host else state
         return Verdict(
-            "open_wait", summary, state.wait.seconds, fatal and not state.lease, host, me, host, culprit, state
+            kind=StallKind.OPEN_WAIT,
+            summary=summary,
+            seconds=state.wait.seconds,
+            fatal=fatal and not state.lease,
+            culprits=host,
+            waiters=me,
+            silent=host,
+            culprit=culprit,
+            waiter=state,
         )
-    summary = f"{who} makes no progress: it is {wording.doing(state)}{note}"
-    return Verdict("no_progress", summary, state.quiet, fatal, me, (), host, state)
+    summary = f"{who} makes no progress: it is {phrases.doing(state)}{note}"
+    return Verdict(
+        StallKind.NO_PROGRESS, summary, seconds=state.quiet, fatal=fatal, culprits=me, silent=host, culprit=state
+    )
+
+
+def _raised(state: RankState, who: str) -> str:
+    assert state.raised is not None
+    headline, place = state.raised
+    return f"{who} has raised {headline} at {phrases.place(place)}, and is now {phrases.doing(state)}"
+
+
+def _tempered(verdict: Verdict, culprits: Sequence[RankState], everybody: Sequence[RankState]) -> Verdict:
+    """Abort only on proof. `culprits` are those that answered."""
+    all_answered = bool(culprits) and len(culprits) >= len(verdict.culprits)
+    excusable = verdict.kind in (StallKind.NO_PROGRESS, StallKind.OPEN_WAIT)
+    if excusable and all_answered and all(state.busy for state in culprits):
+        return verdict._replace(kind=StallKind.BUSY, fatal=False, pattern=None)
+    if (
+        verdict.kind in (StallKind.NO_PROGRESS, StallKind.MISSING_RANKS)
+        and all_answered
+        and all(s.device for s in culprits)
+    ):
+        verdict = verdict._replace(kind=StallKind.DEVICE)
+    unproven = all_answered and all(
+        state.may_be_working or (state.exiting and not verdict.waiters) for state in culprits
+    )
+    attended = any(state.busy not in ("", WORKING, IDLE) for state in everybody)
+    pattern = verdict.pattern or (_pattern_of(culprits[0]) if culprits and verdict.kind not in NOTICES else None)
+    return verdict._replace(fatal=verdict.fatal and not unproven and not attended, pattern=pattern)
+
+
+def _pattern_of(state: RankState) -> str | None:
+    facts = {
+        Pattern.GIL: state.holds_gil,
+        Pattern.EXIT: state.exiting,
+        Pattern.ENDLESS: state.overdue,
+        Pattern.LOCKS: state.at_locks,
+    }
+    return next((pattern for pattern, holds in facts.items() if holds), None)
 
 
 def _lease_expired(state: RankState, who: str, timeout: float) -> Verdict:
     lease = state.lease
     assert lease is not None
     summary = (
-        f"{who} has run out of its {wording.lease_name(lease)} of {wording.seconds(lease.seconds)}: "
-        f"it is {wording.doing(state)}{wording.shares(lease)}"
+        f"{who} has run out of its {phrases.lease_name(lease)} of {wording.seconds(lease.seconds)}: "
+        f"it is {phrases.doing(state)}{phrases.shares(lease)}"
     )
     stuck = state.quiet >= _nearly(min(timeout, lease.seconds))
-    return Verdict("lease_expired", summary, lease.seconds - lease.remaining, stuck, [state.rank], culprit=state)
+    return Verdict(
+        StallKind.LEASE_EXPIRED,
+        summary,
+        seconds=lease.seconds - lease.remaining,
+        fatal=stuck,
+        culprits=[state.rank],
+        culprit=state,
+    )
 
 
 def _nearly(limit: float) -> float:
@@ -100,10 +175,32 @@ class _Job:
         verdict = self._expired() or self._locked_out() or self._collectives() or self._open_waits() or self._idle()
         if isinstance(verdict, AllClear):
             return verdict
-        culprit = self._states.get(verdict.culprits[0]) if verdict.culprits else None
-        others = sorted(set(self._silent).difference(verdict.culprits))
-        summary = verdict.summary + (f"; {wording.ranks(others, 'is', 'are')} silent" if others else "")
-        return verdict._replace(summary=summary, silent=self._silent, culprit=culprit)
+        verdict = self._with_raised(verdict)
+        culprits = [self._states[rank] for rank in verdict.culprits if rank in self._states]
+        first = self._states.get(verdict.culprits[0]) if verdict.culprits else None
+        unheard = sorted(set(self._silent).difference(verdict.culprits))
+        summary = verdict.summary + (f"; {phrases.ranks(unheard, 'is', 'are')} silent" if unheard else "")
+        silent = sorted([*self._silent, *(state.rank for state in self._states.values() if state.holds_gil)])
+        others = [state for state in culprits if state is not first][:MAX_PLACES]
+        verdict = verdict._replace(summary=summary, silent=silent, culprit=first, others=others)
+        return _tempered(verdict, culprits, list(self._states.values()))
+
+    def _with_raised(self, verdict: Verdict) -> Verdict:
+        """A rank that has raised, and hangs in `finally` or `except`, is why the others wait, whatever it waits for."""
+        involved = {*verdict.culprits, *verdict.waiters}
+        raised = [
+            state for state in self._states.values() if state.raised and state.rank in involved and not state.busy
+        ]
+        if not raised or verdict.kind in NOTICES:
+            return verdict
+        ranks = [state.rank for state in raised]
+        summary = _raised(raised[0], f"rank {ranks[0]}") + (
+            f"; so {phrases.ranks(ranks[1:], 'has', 'have')}" if ranks[1:] else ""
+        )
+        waiters = sorted(set(verdict.waiters).difference(ranks))
+        return self._with_waiters(
+            verdict._replace(summary=summary, culprits=ranks, waiters=waiters, pattern=Pattern.RAISED)
+        )
 
     def _expired(self) -> Verdict | None:
         expired = [state for state in self._states.values() if state.lease and state.lease.remaining <= 0]
@@ -111,7 +208,7 @@ class _Job:
             return None
         culprits = [state.rank for state in expired]
         verdict = _lease_expired(expired[0], f"rank {culprits[0]}", self._timeout)
-        also = f"; so {wording.ranks(culprits[1:], 'has', 'have')}" if culprits[1:] else ""
+        also = f"; so {phrases.ranks(culprits[1:], 'has', 'have')}" if culprits[1:] else ""
         return self._with_waiters(verdict._replace(culprits=culprits, summary=verdict.summary + also))
 
     def _locked_out(self) -> Verdict | None:
@@ -125,8 +222,8 @@ class _Job:
             return None
         waiters = [state.rank for state in self._waiters]
         seconds = max(state.waiting.seconds for state in self._waiters if state.waiting)
-        if mismatch := next((each for each in found if len(each.calls) > 1), None):
-            return self._mismatch(mismatch, waiters, seconds)
+        if disagreeing := next((each for each in found if len(each.calls) > 1), None):
+            return mismatch.in_one_group(disagreeing, self._states, waiters, seconds)
         missing = {rank for each in found for rank in each.missing}
         if roots := sorted(missing.difference(waiters)):
             return self._missing(found, roots, waiters, seconds)
@@ -139,32 +236,37 @@ class _Job:
         ):
             return unsettled
         if missing:
-            parts = [
-                f"{wording.ranks(e.waiters, 'waits', 'wait')} in {wording.collective(e.waiter)}" for e in found[:4]
-            ]
-            odd = min((each for each in reversed(found) if each.missing), key=lambda each: len(each.waiters))
-            summary = f"the ranks wait for each other: {'; '.join(parts)}"
-            rest = sorted(set(waiters).difference(odd.waiters))
-            return Verdict("mismatch", summary, seconds, True, odd.waiters, rest, waiter=first.waiter)
+            return mismatch.in_a_circle(found, waiters, seconds)
         if not any(is_troubled(state, self._timeout) for state in self._waiters):
             return AllClear(self._timeout / 4)
-        summary = f"{wording.ranks(first.waiters, 'waits', 'wait')} in {wording.collective(first.waiter)}"
+        if behind := [state.rank for state in states if state.device]:
+            summary = (
+                f"every rank has joined {phrases.collective(first.waiter)}, but {phrases.ranks(behind, 'is', 'are')}"
+            )
+            rest = sorted(set(waiters).difference(behind))
+            summary += f" {self._state_of(min(behind))}"
+            return Verdict(
+                StallKind.DEVICE,
+                summary,
+                seconds,
+                fatal=True,
+                culprits=sorted(behind),
+                waiters=rest,
+                waiter=first.waiter,
+            )
+        if of_tags := mismatch.of_tags(self._states, waiters, seconds):
+            return of_tags
+        summary = f"{phrases.ranks(first.waiters, 'waits', 'wait')} in {phrases.collective(first.waiter)}"
         summary += "; every rank has joined, so suspect the network or a device"
-        return Verdict("no_progress", summary, seconds, True, (), waiters, waiter=first.waiter)
-
-    def _mismatch(self, blockage: Blockage, waiters: list[int], seconds: float) -> Verdict:
-        (_, usual), *odd_calls = blockage.calls
-        odd = sorted(rank for _, ranks in odd_calls for rank in ranks)
-        parts = [
-            f"{wording.ranks(ranks, 'calls', 'call')} {wording.operation(issued)} "
-            f"at {wording.place(self._states[ranks[0]])}"
-            for issued, ranks in blockage.calls[:4]
-        ]
-        assert blockage.waiter.waiting is not None
-        where = f"#{blockage.calls[0][0].seq} on {wording.group(blockage.waiter.waiting)}"
-        waiter = next((self._states[rank] for rank in usual if self._states[rank].waiting), blockage.waiter)
-        rest = sorted(set(waiters).difference(odd))
-        return Verdict("mismatch", f"mismatch in {where}: {'; '.join(parts)}", seconds, True, odd, rest, waiter=waiter)
+        return Verdict(
+            StallKind.NO_PROGRESS,
+            summary,
+            seconds,
+            fatal=True,
+            waiters=waiters,
+            waiter=first.waiter,
+            pattern=Pattern.NETWORK,
+        )
 
     def _missing(
         self, found: list[Blockage], roots: list[int], waiters: list[int], seconds: float
@@ -173,7 +275,7 @@ class _Job:
         patience = min(self._timeout, *(wait.half_timeout for wait in waits))
         # The group's own timeout will kill the job even if the missing rank is busy with something useful.
         overdue = any(wait.seconds >= wait.half_timeout for wait in waits)
-        blame = self._blame("missing_ranks", roots, patience, overdue, "has not joined", "have not joined")
+        blame = self._blame(StallKind.MISSING_RANKS, roots, patience, overdue, "has not joined", "have not joined")
         if isinstance(blame, AllClear):
             return blame
         # The culprit may be missing from several groups. The end of the chain is where no waiter is missing too.
@@ -182,11 +284,11 @@ class _Job:
             (e for e in found if blame.culprits[0] in e.missing), key=lambda e: len(waiting.intersection(e.missing))
         )
         summary = (
-            f"{wording.ranks(direct.waiters, 'waits', 'wait')} in {wording.collective(direct.waiter)}; {blame.summary}"
+            f"{phrases.ranks(direct.waiters, 'waits', 'wait')} in {phrases.collective(direct.waiter)}; {blame.summary}"
         )
         if behind := sorted(set(waiters).difference(direct.waiters)):
             summary += (
-                f"; {wording.ranks(behind, 'waits', 'wait')} in turn, in {wording.collective(self._states[behind[0]])}"
+                f"; {phrases.ranks(behind, 'waits', 'wait')} in turn, in {phrases.collective(self._states[behind[0]])}"
             )
         return blame._replace(summary=summary, seconds=seconds, waiters=waiters, waiter=direct.waiter)
 
@@ -198,15 +300,23 @@ class _Job:
             return None
         first, wait = unleased[0], unleased[0].wait
         waiters = [state.rank for state in self._states.values() if state.wait and state.wait.on_store]
-        summary = f"{wording.ranks(waiters, 'waits', 'wait')} in {wait.name} at {wording.place(first)}"
+        summary = f"{phrases.ranks(waiters, 'waits', 'wait')} in {wait.name} at {phrases.place(first)}"
         others = sorted({*self._states, *self._silent}.difference(waiters))
         if not others:
             ages = [min(state.quiet, state.wait.seconds) for state in self._states.values() if state.wait]
             if unsettled := _unsettled(ages, self._timeout):
                 return unsettled
-            return Verdict("open_wait", summary, wait.seconds, True, (), waiters, waiter=first)
+            return Verdict(
+                StallKind.OPEN_WAIT,
+                summary,
+                wait.seconds,
+                fatal=True,
+                waiters=waiters,
+                waiter=first,
+                pattern=Pattern.NETWORK if first.rendezvous else None,
+            )
         what = "reached the rendezvous" if first.rendezvous else "come to the store"
-        blame = self._blame("open_wait", others, self._timeout, False, f"has not {what}", f"have not {what}")
+        blame = self._blame(StallKind.OPEN_WAIT, others, self._timeout, False, f"has not {what}", f"have not {what}")
         if isinstance(blame, AllClear):
             return blame
         return blame._replace(
@@ -216,8 +326,10 @@ class _Job:
     def _own_wait(self, states: list[RankState], fatal: bool) -> Verdict:
         culprits, wait = [state.rank for state in states], states[0].wait
         assert wait is not None
-        summary = f"{wording.ranks(culprits, 'is', 'are')} waiting in {wait.name} at {wording.place(states[0])}"
-        return self._with_waiters(Verdict("open_wait", summary, wait.seconds, fatal, culprits, waiter=states[0]))
+        summary = f"{phrases.ranks(culprits, 'is', 'are')} waiting in {wait.name} at {phrases.place(states[0])}"
+        return self._with_waiters(
+            Verdict(StallKind.OPEN_WAIT, summary, wait.seconds, fatal=fatal, culprits=culprits, waiter=states[0])
+        )
 
     def _idle(self) -> Verdict | AllClear:
         """Nobody waits for anybody. It is a stall only if no rank has anything useful to do."""
@@ -227,14 +339,30 @@ class _Job:
             return AllClear(self._timeout / 2)
         if quiet < _nearly(self._timeout) or not any(state.expects_progress for state in states):
             return AllClear(self._timeout - quiet if quiet < self._timeout else self._timeout)
-        places = Counter((state.file, state.line) for state in states)
-        usual = places.most_common(1)[0][0]
-        odd = [s.rank for s in states if s.activity == "dataloader"]
+        if busy := [state.rank for state in states if state.busy and state.busy != IDLE]:
+            summary = f"no rank makes progress; {phrases.ranks(busy, 'is', 'are')} {self._state_of(busy[0])}"
+            return Verdict(StallKind.BUSY, summary, quiet, fatal=False, culprits=busy)
+        alike: dict[str, list[int]] = defaultdict(list)
+        for state in states:
+            alike[phrases.doing(state)].append(state.rank)
+        largest = max(map(len, alike.values()))
+        odd = [s.rank for s in states if s.activity == Doing.DATALOADER or s.holds_gil or s.device]
         # A silent rank may simply have finished. It is to blame only if somebody may be waiting for it.
-        odd = odd or (self._silent if any(state.activity == "collective" for state in states) else [])
-        odd = odd or [s.rank for s in states if (s.file, s.line) != usual and places[usual] > 1] or list(self._states)
-        summary = f"no rank makes progress; {wording.ranks(odd, 'is', 'are')} {self._state_of(odd[0])}"
-        return Verdict("no_progress", summary, quiet, True, odd)
+        odd = odd or (self._silent if any(state.activity == Doing.COLLECTIVE for state in states) else [])
+        odd = (
+            odd
+            or sorted(rank for ranks in alike.values() if len(ranks) < largest for rank in ranks)
+            or list(self._states)
+        )
+        if odd[0] not in self._states:
+            alike[self._state_of(odd[0])] = odd
+        odd_first = sorted(alike.items(), key=lambda pair: (pair[1][0] not in odd, len(pair[1]), pair[1][0]))
+        parts = [f"{phrases.ranks(ranks, 'is', 'are')} {doing}" for doing, ranks in odd_first[:MAX_PLACES]]
+        if rest := [rank for _, ranks in odd_first[MAX_PLACES:] for rank in ranks]:
+            parts.append(f"{phrases.ranks(rest, 'is', 'are')} elsewhere")
+        return Verdict(
+            StallKind.NO_PROGRESS, f"no rank makes progress; {'; '.join(parts)}", quiet, fatal=True, culprits=odd
+        )
 
     def _blame(
         self, kind: str, ranks: list[int], patience: float, overdue: bool, singular: str, plural: str
@@ -243,24 +371,29 @@ class _Job:
         leased = [rank for rank in ranks if rank in self._leases and self._leases[rank].remaining > 0]
         rest = sorted(set(ranks).difference(leased))
         quiet = {rank: self._states[rank].quiet if rank in self._states else float("inf") for rank in rest}
-        stuck = [rank for rank in rest if quiet[rank] >= _nearly(patience)]
-        culprits = stuck or leased or rest
-        if not (stuck or leased or overdue):
+        late = [rank for rank in rest if quiet[rank] >= _nearly(patience)]
+        busy = [rank for rank in late if rank in self._states and self._states[rank].busy]
+        stuck = sorted(set(late).difference(busy))
+        if not (late or leased or overdue):
             return AllClear(patience - max(quiet.values()))
+        culprits = stuck or leased or busy or rest
         first = culprits[0]
         who = "it" if len(culprits) == 1 else f"rank {first}"
-        summary = f"{wording.ranks(culprits, singular, plural)}: {who} is {self._state_of(first)}"
-        if not stuck and leased:
+        summary = f"{phrases.ranks(culprits, singular, plural)}: {who} is {self._state_of(first)}"
+        if stuck:
+            return Verdict(kind, summary, seconds=0, fatal=True, culprits=culprits)
+        if leased:
             lease = self._leases[first]
-            summary += f", under a {wording.lease_name(lease)} with {wording.seconds(lease.remaining)} left"
-            return Verdict(NOTICE, summary, 0, False, culprits)
-        if not stuck:
-            summary += ", and making progress, but half of the group's timeout has passed"
-        return Verdict(kind, summary, 0, bool(stuck), culprits)
+            summary += f", under a {phrases.lease_name(lease)} with {wording.seconds(lease.remaining)} left"
+            return Verdict(StallKind.COMPILING, summary, seconds=0, fatal=False, culprits=culprits)
+        if busy:
+            return Verdict(StallKind.BUSY, summary, seconds=0, fatal=False, culprits=culprits)
+        summary += ", and making progress, but half of the group's timeout has passed"
+        return Verdict(kind, summary, seconds=0, fatal=False, culprits=culprits)
 
     def _state_of(self, rank: int) -> str:
         state = self._states.get(rank)
-        return wording.doing(state) if state else "silent (stopped, dead, not started, or holding the GIL)"
+        return phrases.doing(state) if state else "silent (stopped, dead, not started, or holding the GIL)"
 
     def _with_waiters(self, verdict: Verdict) -> Verdict:
         culprits = set(verdict.culprits)
@@ -268,5 +401,5 @@ class _Job:
         if not waiters:
             return verdict
         ranks = [state.rank for state in waiters]
-        summary = f"{verdict.summary}; {wording.ranks(ranks, 'waits', 'wait')} in {wording.collective(waiters[0])}"
+        summary = f"{verdict.summary}; {phrases.ranks(ranks, 'waits', 'wait')} in {phrases.collective(waiters[0])}"
         return verdict._replace(summary=summary, waiters=ranks, waiter=waiters[0])

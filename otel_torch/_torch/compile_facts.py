@@ -2,18 +2,25 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
-from types import CodeType, FrameType
+from dataclasses import dataclass, replace
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
 
-from otel_torch._text import error_message
+from otel_torch._base.text import error_message
+from otel_torch._schema import names
 from otel_torch._torch import frames
 from otel_torch._torch.frames import Line
 
 _WRAPPERS = ("inner", "wrapper", "decorate_context", "decorate_autocast", "_wrapped_call_impl", "_call_impl")
+_WRAPPED_NAMES = ("func", "fn", "f", "function", "wrapped", "method", "forward")
+_CUSTOM_PASSES = (
+    *("pre_grad_custom_pass", "joint_custom_pre_pass", "joint_custom_post_pass"),
+    *("post_grad_custom_pre_pass", "post_grad_custom_post_pass", "_pre_fusion_custom_pass", "_post_fusion_custom_pass"),
+)
 _URL = re.compile(r"https://\S*compile-graph-break-site\S*")
 # Torch's structured messages begin with a fixed text that names the kind of break.
 _BREAK_TYPE = re.compile(r"^(.+)\n  Explanation:", re.MULTILINE)
@@ -25,6 +32,8 @@ class Subject:
 
     line: Line
     module: str | None = None
+    qualified_name: str | None = None
+    place: Line | None = None  # The nearest line that the user can edit.
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Record:
     restart_reasons: tuple[str, ...] = ()
     graph_ops: int | None = None
     guard_count: int | None = None
+    cuda_graph_skip_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,8 @@ class GraphBreak:
     reason: str
     type: str | None
     url: str | None
-    stack: tuple[Line, ...]
+    stack: tuple[Line, ...]  # The calls that Dynamo was tracing.
+    place: Line | None  # The nearest line that the user can edit, which may be outside them.
 
 
 class DynamoFrame:
@@ -80,6 +91,7 @@ def read_record(metrics_context: Any, caller: FrameType) -> Record:
         tuple(sorted(map(str, metrics.get("restart_reasons") or ()))),
         metrics.get("graph_op_count"),
         metrics.get("guard_count"),
+        metrics.get("cudagraph_skip_reason"),
     )
 
 
@@ -94,19 +106,43 @@ def compile_key() -> object:
 
 
 def compile_id() -> str | None:
-    current = torch._guards.CompileContext.current_compile_id()
-    return None if current is None else str(current)
+    return id_text(torch._guards.CompileContext.current_compile_id())
+
+
+def id_text(compile_id: object) -> str | None:
+    """Torch passes None both as itself and as text."""
+    return None if str(compile_id) == "None" else str(compile_id)
+
+
+def can_capture(what: str) -> bool:
+    """Whether torch has a setting that keeps the cause of this kind of graph break in the graph."""
+    if re.search(r"\bitem\b", what):
+        # On torch 2.8 the backend then fails for a float.
+        return bool(torch.__version__ >= "2.16")
+    return "dynamic shape operator" in what.lower()
+
+
+def uncached_passes() -> list[str]:
+    """The custom passes that have no `uuid()` to go into the cache's key. Torch's reason does not say which."""
+    config = sys.modules.get("torch._inductor.config")
+    found = []
+    for setting in _CUSTOM_PASSES:
+        value = getattr(config, setting, None)
+        for each in value if isinstance(value, (list, tuple)) else [value]:
+            if each is not None and not hasattr(each, "uuid"):
+                found.append(f"{setting} = {getattr(each, '__qualname__', type(each).__qualname__)}")
+    return found
 
 
 def captured_subject(frame: FrameType) -> tuple[Subject | None, str]:
     """The subject and mode of a whole-graph capture, which `frame` is about to start."""
-    subject, mode = None, "aot_compile"
+    subject, mode = None, names.CompileMode.AOT_COMPILE
     for caller in frames.walk(frame):
         file = caller.f_code.co_filename
         if not frames.is_torch(file):
             continue
         if "/export/" in file or file.endswith("_export.py"):
-            mode = "export"
+            mode = names.CompileMode.EXPORT
         if "/export/" in file or "/_dynamo/" in file:
             local = caller.f_locals
             target = next((local[name] for name in ("mod", "model") if callable(local.get(name))), None)
@@ -136,7 +172,8 @@ def break_type(reason: str) -> str | None:
 def _graph_break(reason: str, stack: Any) -> GraphBreak:
     url = _URL.search(reason)
     lines = tuple(Line(entry.filename, entry.lineno or 0, entry.name) for entry in stack)
-    return GraphBreak(reason, break_type(reason), url[0] if url else None, lines)
+    place = frames.users_line([*frames.stack_of(sys._getframe()), *lines])
+    return GraphBreak(reason, break_type(reason), url[0] if url else None, lines, place)
 
 
 def _subject(code: CodeType, local: Mapping[str, Any], frame: FrameType) -> Subject:
@@ -146,7 +183,33 @@ def _subject(code: CodeType, local: Mapping[str, Any], frame: FrameType) -> Subj
                 return _subject_of_callable(local[name], frame)
     owner = local.get("self")
     module = type(owner).__name__ if issubclass(type(owner), torch.nn.Module) else None
-    return Subject(Line(code.co_filename, code.co_firstlineno, code.co_name), module)
+    subject = Subject(_first_line(code), module)
+    if wrapped := _wrapped_function(code, local):
+        return _placed(subject, wrapped.__qualname__, wrapped.__code__, frame)
+    # Before Python 3.11 a code object does not know its class.
+    is_method = owner is not None and hasattr(type(owner), code.co_name)
+    guess = f"{type(owner).__name__}.{code.co_name}" if is_method else code.co_name
+    return _placed(subject, getattr(code, "co_qualname", guess), code, frame)
+
+
+def _wrapped_function(code: CodeType, local: Mapping[str, Any]) -> FunctionType | None:
+    """What a decorator's wrapper calls. Dynamo has the wrapper's variables, but not the wrapper with `__wrapped__`."""
+    if not (code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS):
+        return None
+    captured = {name: local[name] for name in code.co_freevars if type(local.get(name)) is FunctionType}
+    named = [captured[name] for name in _WRAPPED_NAMES if name in captured]
+    candidates = named[:1] or list(captured.values())
+    function = inspect.unwrap(candidates[0]) if len(candidates) == 1 else None
+    return function if type(function) is FunctionType else None
+
+
+def _placed(subject: Subject, qualified_name: str, code: CodeType, frame: FrameType) -> Subject:
+    place = frames.users_line([*frames.stack_of(frame), _first_line(code)])
+    return replace(subject, qualified_name=qualified_name, place=place)
+
+
+def _first_line(code: CodeType) -> Line:
+    return Line(code.co_filename, code.co_firstlineno, code.co_name)
 
 
 def _subject_of_callable(target: Any, frame: FrameType) -> Subject:
@@ -154,10 +217,11 @@ def _subject_of_callable(target: Any, frame: FrameType) -> Subject:
     module = type(owner).__name__ if isinstance(owner, torch.nn.Module) else None
     if module and (target is owner or target.__name__ in ("_wrapped_call_impl", "_call_impl")):
         target = inspect.getattr_static(type(owner), "forward")
-    code = getattr(inspect.unwrap(target), "__code__", None)
+    function = inspect.unwrap(target)
+    code, qualified_name = getattr(function, "__code__", None), getattr(function, "__qualname__", None)
     if code is not None and not frames.is_torch(code.co_filename):
-        return Subject(Line(code.co_filename, code.co_firstlineno, code.co_name), module)
+        return _placed(Subject(_first_line(code), module), qualified_name or code.co_name, code, frame)
     # Torch's own, such as nn.Sequential: the user's only line is the one that calls it.
     name = module or getattr(target, "__name__", type(target).__name__)
     caller = frames.users_line(frames.stack_of(frame))
-    return Subject(Line(caller.file, caller.number, name) if caller else Line("", 0, name), module)
+    return Subject(Line(caller.file, caller.number, name) if caller else Line("", 0, name), module, qualified_name)

@@ -12,12 +12,17 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any, Protocol
 
-from otel_torch._guard import Guard
-from otel_torch._patch import Function, Patches
+from otel_torch._base.guard import Guard
+from otel_torch._base.patch import Function, Patches
 from otel_torch._torch import compile_facts as facts
+from otel_torch._torch.compile_inputs import Difference, InputHistory
 from otel_torch._torch.invisible import hide
 
-AUTOTUNE_EVENT = "CachingAutotuner.benchmark_all_configs"
+AUTOTUNE_EVENTS = (
+    "CachingAutotuner.benchmark_all_configs",
+    "CachingAutotuner.coordinate_descent_tuning",
+    "CachingAutotuner.combo_sequential_autotune",
+)
 CAPTURE_EVENT = "fullgraph_capture"
 AOT_INDUCTOR_EVENT = "compile_fx_aot"
 ATTEMPT_EVENT = "compile_attempt_"
@@ -26,7 +31,8 @@ CACHE_EVENT = re.compile(r"(fx_graph|autograd)_cache_(hit|miss|bypass)")
 PHASE_EVENT = re.compile(
     r"bytecode_tracing|backend_compile|create_aot_dispatcher_function|min_cut_rematerialization_partition"
     r"|_recursive_(pre_grad|joint_graph|post_grad)_passes|inductor_compile|GraphLowering\.run|code_gen"
-    r"|PyCodeCache\.load_by_key_path|AOTAutogradCache\.inductor_load|\w+_template_autotuning|build_guards"
+    r"|PyCodeCache\.load_by_key_path|AOTAutogradCache\.inductor_load|\w+_template_(autotuning|precompiling)"
+    r"|build_guards"
 )
 
 Exit = Callable[[BaseException | None], object]
@@ -38,13 +44,14 @@ class Listener(Protocol):
     def callback_entered(self, trigger: str, compile_id: str | None) -> Exit | None: ...
     def event_started(self, name: str, now: int, details: Callable[[], "EventDetails"]) -> None: ...
     def event_ended(self, name: str, now: int, error: BaseException | None) -> None: ...
-    def instant_event(self, name: str) -> None: ...
+    def instant_event(self, name: str, bypass_reason: str | None) -> None: ...
+    def inputs_compared(self, difference: Difference) -> None: ...
     def graph_broke(self, graph_break: facts.GraphBreak) -> None: ...
 
 
 class EventDetails:
     def __init__(self, metadata: dict[str, Any], frame: FrameType) -> None:
-        self.compile_id = _compile_id(metadata.get("compile_id"))
+        self.compile_id = facts.id_text(metadata.get("compile_id"))
         self.kernel: str | None = metadata.get("kernel_name")
         self.frame = frame
 
@@ -61,6 +68,7 @@ def attach(patches: Patches, guard: Guard, listener: Listener) -> None:
     patches.after_import("torch._dynamo.metrics_context", guard, hooks.records)
     patches.after_import("torch._dynamo.utils", guard, hooks.events)
     patches.after_import("torch._dynamo.symbolic_convert", guard, hooks.graph_breaks)
+    patches.after_import("torch._dynamo.guards", hooks.comparing, hooks.inputs)
 
 
 class _Hooks:
@@ -68,6 +76,8 @@ class _Hooks:
         self._patches = patches
         self._guard = guard
         self._listener = listener
+        # This reads deep into Dynamo. If that changes, the spans are still good.
+        self.comparing = Guard("comparing a compile's inputs", "the advice on recompiles is less exact")
 
     def callbacks(self, module: Any) -> None:
         def wrap(original: Function) -> Function:
@@ -107,7 +117,8 @@ class _Hooks:
             self._listener.event_ended(arguments["event_name"], arguments["time_ns"], error if passing else None)
 
         def instant(arguments: dict[str, Any], caller: FrameType) -> None:
-            self._listener.instant_event(arguments["event_name"])
+            metadata = arguments.get("metadata") or {}
+            self._listener.instant_event(arguments["event_name"], metadata.get("cache_bypass_reason"))
 
         logger = module.ChromiumEventLogger
         # After the original, which is what puts the compile id into the metadata.
@@ -122,6 +133,17 @@ class _Hooks:
 
         owner = module if hasattr(module, "log_graph_break") else module.InstructionTranslatorBase
         self._observe(owner, "log_graph_break", ("reason",), broke)
+
+    def inputs(self, module: Any) -> None:
+        history = InputHistory()
+
+        @self.comparing
+        def guarding(arguments: dict[str, Any], caller: FrameType) -> None:
+            # Guards that are loaded from a file come with no trace.
+            if getattr(arguments.get("output_graph"), "shape_env", None) is not None:
+                self._listener.inputs_compared(history.add(arguments["f_code"], arguments["output_graph"]))
+
+        self._observe(module.CheckFunctionManager, "__init__", ("f_code", "output_graph"), guarding)
 
     def _observe(
         self,
@@ -186,7 +208,7 @@ class _Callbacks:
         if self._guard.ok:
             with self._guard:
                 arguments = self._arguments()
-                trigger, compile_id = arguments["trigger"].name, _compile_id(arguments["compile_id"])
+                trigger, compile_id = arguments["trigger"].name, facts.id_text(arguments["compile_id"])
                 self._exit = self._listener.callback_entered(trigger, compile_id)
 
     def _leave(self, error: BaseException | None) -> None:
@@ -201,7 +223,3 @@ def _parameters(function: Function, *required: str) -> Callable[[tuple[Any, ...]
     if missing := [name for name in required if name not in names]:
         raise TypeError(f"{function.__name__} has no parameter {missing[0]} in this torch")
     return lambda args, kwargs: dict(zip(names, args, strict=False), **kwargs)
-
-
-def _compile_id(value: object) -> str | None:
-    return None if str(value) == "None" else str(value)

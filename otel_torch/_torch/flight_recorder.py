@@ -1,53 +1,65 @@
 """Reads torch's flight recorders. A full dump holds the GIL for tens of milliseconds, so take few."""
 
-import math
 import os
 import pickle
-import re
 from collections.abc import Iterable, Mapping
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from otel_torch._native.backend import Muted
-from otel_torch._signals.activity import Operation
-from otel_torch._torch.operations import operation_name, recorded_dtype
+from otel_torch._torch import captures
 
 _SIZE_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_TIMING_VARIABLES = ("TORCH_NCCL_ENABLE_TIMING", "NCCL_ENABLE_TIMING")
 _DEFAULT_SIZE = 2000
-_PEER = re.compile(r"(?:->|<-)(\d+)")
 
 
-class Entry(NamedTuple):
-    group: str
-    operation: Operation
-    retired: bool
-    device_seconds: float | None
+class Status(NamedTuple):
+    """The sequence numbers of a group's latest operations."""
+
+    enqueued: int
+    completed: int
 
 
 def buffer_size() -> int:
-    given = next((os.environ[name].strip() for name in _SIZE_VARIABLES if os.environ.get(name)), "")
+    given = _first_set(_SIZE_VARIABLES)
     return int(given) if given.isdigit() else _DEFAULT_SIZE
 
 
 def switch_on() -> None:
     """Torch 2.8 records nothing by default. The first use fixes the size, so the variable need not stay."""
-    if (
-        any(name in os.environ for name in _SIZE_VARIABLES)
-        or torch.torch_version.TorchVersion(torch.__version__) >= "2.9"
-    ):
-        return
-    os.environ[_SIZE_VARIABLES[0]] = str(_DEFAULT_SIZE)
-    try:
-        for recorder in ("gloo", "nccl"):
-            dump(recorder, entries=False)
-    finally:
-        del os.environ[_SIZE_VARIABLES[0]]
+    if not any(name in os.environ for name in _SIZE_VARIABLES) and _is_off_by_default():
+        os.environ[_SIZE_VARIABLES[0]] = str(_DEFAULT_SIZE)
+        try:
+            for recorder in ("gloo", "nccl"):
+                dump(recorder, entries=False)
+        finally:
+            del os.environ[_SIZE_VARIABLES[0]]
 
 
-def device_timing() -> bool:
-    """We never set this for the user: it raises the risk of NCCL watchdog hangs."""
-    return os.environ.get("TORCH_NCCL_ENABLE_TIMING", "").lower() in ("1", "y", "yes", "t", "true")
+def why_blind(backend: str, process_group: Any) -> str | None:
+    """Why the recorder will show nothing of this backend of a group, and the cure if there is one."""
+    if backend == "fake":  # It never communicates.
+        return None
+    if buffer_size() == 0:
+        variable = next(name for name in _SIZE_VARIABLES if os.environ.get(name))
+        return f"torch's flight recorder is off, because {variable} is 0; unset that"
+    if backend == "gloo" and _gloo_started_off():
+        return (
+            f"torch's flight recorder was already off when the plugin started; set {_SIZE_VARIABLES[0]}={_DEFAULT_SIZE}"
+        )
+    hooked = getattr(torch.distributed.distributed_c10d._world, "pg_flight_recorder_hooks", ())
+    if backend in ("gloo", "nccl") or process_group in hooked:
+        return None
+    return f"torch's flight recorder does not record a {backend} group"
+
+
+def device_timing(backend: str) -> bool:
+    """We never switch this on for the user: it raises the risk of NCCL watchdog hangs."""
+    asked_for = _first_set(_TIMING_VARIABLES).lower() in ("1", "y", "yes", "t", "true")
+    return asked_for and "nccl" in backend and buffer_size() > 0
 
 
 def recorders(backends: Iterable[str]) -> list[str]:
@@ -70,40 +82,23 @@ def dump(recorder: str, entries: bool = True) -> dict[str, Any]:
     return dict(pickle.loads(data))
 
 
-def status(recorder: str) -> dict[str, tuple[int, int]]:
-    """The latest operation enqueued and completed, by a key that means nothing on other ranks. It is cheap."""
+def status(recorder: str) -> dict[str, Status]:
+    """Each group's status, by a key that means nothing on other ranks. It is cheap."""
     groups = dump(recorder, entries=False).get("pg_status", {})
     return {
-        key: (int(each["last_enqueued_collective"]), int(each["last_completed_collective"]))
+        key: Status(int(each["last_enqueued_collective"]), int(each["last_completed_collective"]))
         for key, each in groups.items()
     }
 
 
-def read_entry(raw: Mapping[str, Any]) -> Entry | None:
-    op = operation_name(raw["profiling_name"])
-    if op is None:
-        return None
-    side = "input" if raw["input_sizes"] else "output"
-    shapes = [] if op == "barrier" else raw[f"{side}_sizes"]
-    dtypes = [recorded_dtype(dtype) for dtype in raw[f"{side}_dtypes"][: len(shapes)]]
-    peer = _PEER.search(raw["profiling_name"]) if raw["is_p2p"] else None
-    operation = Operation(
-        op,
-        raw["p2p_seq_id"] if raw["is_p2p"] else raw["collective_seq_id"],
-        raw["time_created_ns"],
-        dtypes[0][0] if dtypes else None,
-        shapes[0] if shapes else (),
-        sum(math.prod(shape) * itemsize for shape, (_, itemsize) in zip(shapes, dtypes, strict=False)),
-        int(peer[1]) if peer else None,
-    )
-    milliseconds = raw.get("duration_ms")
-    retired = raw["retired"] or raw["state"] == "completed"
-    return Entry(raw["process_group"][0], operation, retired, None if milliseconds is None else milliseconds / 1e3)
+def full_dump(recorder: str) -> dict[str, Any] | None:
+    """None while it could ruin the capture of a CUDA graph. Gloo's entries have no events to query."""
+    return dump(recorder) if recorder == "gloo" else captures.between_captures(partial(dump, recorder))
 
 
 def for_torchfrtrace(recorder: str, groups: Mapping[str, tuple[str, list[int]]]) -> bytes:
     """A dump as torch's analyzer reads it. `groups` gives each group's description and ranks."""
-    data = dump(recorder)
+    data = full_dump(recorder) or {**dump(recorder, entries=False), "entries": []}
     # Older gloo leaves the groups out, and calls an operation that has finished "scheduled".
     known = {name: config for name, config in data.get("pg_config", {}).items() if name}
     ours = {name: {"name": name, "desc": desc, "ranks": str(ranks)} for name, (desc, ranks) in groups.items()}
@@ -113,3 +108,18 @@ def for_torchfrtrace(recorder: str, groups: Mapping[str, tuple[str, list[int]]])
         if recorder == "gloo" and entry["retired"] and entry["state"] == "scheduled":
             entry["state"] = "completed"
     return pickle.dumps(data)
+
+
+def _first_set(variables: Iterable[str]) -> str:
+    """Torch has an old and a new name for each variable, and prefers the first."""
+    return next((os.environ[name].strip() for name in variables if os.environ.get(name)), "")
+
+
+@cache
+def _gloo_started_off() -> bool:
+    """Ask only when there is a gloo group, which a recorder that is on has listed. Its size never changes."""
+    return _is_off_by_default() and not dump("gloo", entries=False)["pg_config"]
+
+
+def _is_off_by_default() -> bool:
+    return bool(torch.torch_version.TorchVersion(torch.__version__) < "2.9")

@@ -10,15 +10,18 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 from urllib.parse import parse_qs, urlsplit
+from weakref import WeakValueDictionary
 
 import torch
 
-from otel_torch._guard import Guard
-from otel_torch._patch import Function, Patches
-from otel_torch._signals.activity import Group
+from otel_torch._base.guard import Guard
+from otel_torch._base.patch import Function, Patches
+from otel_torch._signals.groups import Group
 from otel_torch._torch.invisible import hide_all
 
 _HOOK_ID = 0x07E17012C4
+
+_by_name: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
 
 class Listener(Protocol):
@@ -26,6 +29,7 @@ class Listener(Protocol):
     def joining(self, rank: int, world_size: int, store: Any) -> None: ...
     def set_up(self, default: bool, start: int) -> None: ...
     def created(self, group: Group, process_group: Any) -> None: ...
+    def shrunk(self, rank: int, world_size: int, store: Any) -> None: ...
     def destroyed(self, name: str | None) -> None: ...
 
 
@@ -102,6 +106,12 @@ def attach(patches: Patches, guard: Guard, listener: Listener) -> None:
             listener.joining(given["group_rank"], given["group_size"], given["store"])
         return default
 
+    def registering(name: str, process_group: Any) -> None:
+        # Only `shrink_group` makes a group the default before it registers it. The ranks that remain are renumbered.
+        if process_group is c10d.GroupMember.WORLD:
+            listener.shrunk(process_group.rank(), process_group.size(), process_group.get_group_store())
+        _announce(listener, name, process_group, time.time_ns())
+
     set_up = guard(listener.set_up)
 
     def wrap_helper(original: Function) -> Function:
@@ -116,7 +126,7 @@ def attach(patches: Patches, guard: Guard, listener: Listener) -> None:
         return wrapper
 
     before("rendezvous", rendezvous)
-    before("_register_process_group", lambda name, group: listener.created(describe(name, group), group))
+    before("_register_process_group", registering)
     before("_unregister_process_group", listener.destroyed)
     before("_unregister_all_process_groups", lambda: listener.destroyed(None))
     install("_new_process_group_helper", wrap_helper, is_default, set_up)
@@ -127,34 +137,60 @@ def adopt_existing(listener: Listener) -> None:
     if torch.distributed.is_initialized():
         store = torch.distributed.distributed_c10d._get_default_store()
         listener.joining(torch.distributed.get_rank(), torch.distributed.get_world_size(), store)
-        for name, process_group in _registered():
-            listener.created(describe(name, process_group), process_group)
+        for process_group, name in torch.distributed.distributed_c10d._world.pg_names.copy().items():
+            _announce(listener, name, process_group, 0)
 
 
-def describe(name: str, process_group: Any) -> Group:
+def _announce(listener: Listener, name: str, process_group: Any, made: int) -> None:
+    _by_name[name] = process_group
+    listener.created(describe(name, process_group, made), process_group)
+
+
+def describe(name: str, process_group: Any, made: int) -> Group:
     description = process_group.group_desc
     label = name if description in ("", "undefined") else description
     default = not torch.distributed.is_initialized()
     spans_world = default or process_group.size() == torch.distributed.get_world_size()
-    backends = sorted({backend.name().lower() for backend in _backends(process_group)})
-    return Group(str(name), label, ",".join(backends) or process_group.name(), spans_world)
+    return Group(str(name), label, _backend_names(process_group), spans_world, made)
+
+
+def _backend_names(process_group: Any) -> str:
+    try:
+        backends = sorted({backend.name().lower() for backend in _backends(process_group)})
+        return ",".join(backends) or str(process_group.name())
+    except RuntimeError:  # A custom backend need not know its name.
+        return str(torch.distributed.get_backend(process_group))
 
 
 def members(name: str) -> list[int]:
     """The group's global ranks, in the order of its own."""
-    ranks = torch.distributed.distributed_c10d._world.pg_group_ranks.get(_find(name), {})
-    return sorted(ranks, key=ranks.get)
+    c10d, process_group = torch.distributed.distributed_c10d, _by_name.get(name)
+    ranks = c10d._world.pg_group_ranks.get(process_group, {})
+    # Torch lists a default group that has shrunk by the ranks that its members had before.
+    return list(range(len(ranks))) if process_group is c10d.GroupMember.WORLD else sorted(ranks, key=ranks.get)
 
 
 def timeout(name: str) -> float | None:
-    process_group = _find(name)
-    options = [getattr(backend, "options", None) for backend in _backends(process_group)] if process_group else []
-    return min((each._timeout.total_seconds() for each in options if hasattr(each, "_timeout")), default=None)  # type: ignore[union-attr]
+    process_group = _by_name.get(name)
+    timeouts = map(_timeout_of, _backends(process_group)) if process_group else ()
+    return min((seconds for seconds in timeouts if seconds is not None), default=None)
+
+
+def _timeout_of(backend: Any) -> float | None:
+    try:
+        return float(backend.options._timeout.total_seconds())
+    except (AttributeError, RuntimeError):  # MPI, UCC and custom backends have no options.
+        return None
 
 
 def master_address() -> tuple[str, int] | None:
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT", "")
     return (host, int(port)) if host and port.isdigit() else None
+
+
+def succeeded(result: Any) -> bool:
+    """Of a finished future from `Futures.of`, while those are `complete`."""
+    return bool(result.value() == 0)
 
 
 def has_hooks(process_group: Any) -> bool:
@@ -171,19 +207,11 @@ def register_hooks(name: str, process_group: Any, before: Function, after: Funct
     process_group.register_post_hook(_HOOK_ID, after)
 
     def unregister() -> None:
-        if (found := _find(name)) is not None:
+        if (found := _by_name.get(name)) is not None:
             found.unregister_pre_hook(_HOOK_ID)
             found.unregister_post_hook(_HOOK_ID)
 
     return unregister
-
-
-def _registered() -> list[tuple[str, Any]]:
-    return [(name, group) for group, name in torch.distributed.distributed_c10d._world.pg_names.copy().items()]
-
-
-def _find(name: str) -> Any:
-    return next((group for each, group in _registered() if each == name), None)
 
 
 def _backends(process_group: Any) -> Iterator[Any]:

@@ -5,13 +5,8 @@ import re
 
 import torch
 
-P2P = ("send", "recv")
+from otel_torch._schema import names
 
-# Longer names first: "reduce" is in several.
-_OPERATIONS = (
-    *("reduce_scatter", "all_reduce", "all_gather", "all_to_all", "broadcast", "barrier"),
-    *("scatter", "gather", "reduce", "send", "recv"),
-)
 _DTYPES = {"Byte": "uint8", "Char": "int8", "ComplexFloat": "complex64", "ComplexDouble": "complex128"}
 
 
@@ -19,7 +14,9 @@ _DTYPES = {"Byte": "uint8", "Char": "int8", "ComplexFloat": "complex64", "Comple
 def operation_name(spelling: str) -> str | None:
     """From `ALLGATHER_BASE` or `gloo:send 0->1`. None for what is not an operation, such as `SPLIT`."""
     letters = re.sub("[^a-z]", "", spelling.rpartition(":")[2].lower())
-    return next((name for name in _OPERATIONS if name.replace("_", "") in letters), None)
+    if names.Op.BARRIER in letters:  # NCCL makes it of an all_reduce, and records `all_reduce_barrier`.
+        return names.Op.BARRIER
+    return next((name for name in names.Op.meanings if name.replace("_", "") in letters), None)
 
 
 @functools.lru_cache(maxsize=64)

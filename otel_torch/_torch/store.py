@@ -25,7 +25,11 @@ class Store:
         except RuntimeError as error:
             raise StoreGone(str(error).partition("\n")[0]) from None
         # Two jobs can share one agent's store.
-        self._client = torch.distributed.PrefixStore(f"otel_torch/{os.environ.get('TORCHELASTIC_RUN_ID', '')}", client)
+        prefix = f"otel_torch/{os.environ.get('TORCHELASTIC_RUN_ID', '')}"
+        self._client = torch.distributed.PrefixStore(prefix, client)
+        # Where a client of another kind finds our keys, and what it must put before them.
+        is_tcp = type(client) is torch.distributed.TCPStore
+        self.address: tuple[str, int, str] | None = (client.host, client.port, f"/{prefix}/") if is_tcp else None
         self._hangup = select.poll()
         opened = _sockets() - before
         if len(opened) == 1:

@@ -1,19 +1,23 @@
-"""Hooks on optimizers and data loaders."""
+"""Hooks on optimizers, and facts about the training."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from otel_torch._guard import Guard
-from otel_torch._patch import Function, Patches
+from otel_torch._base.guard import Guard
+from otel_torch._base.patch import Patches
 from otel_torch._torch import frames
-from otel_torch._torch.invisible import hide, is_being_traced
+from otel_torch._torch.invisible import hide, inline_instead
 
-Observer = Callable[[Any], object]
+# Called with the optimizer, and the arguments of its `step`.
+Hook = Callable[[Any, object, object], None]
+
+# Every optimizer causes this import, and it takes as long as torch's own.
+COMPILER = "torch._dynamo"
 
 
 class _Tripwire:
@@ -24,44 +28,47 @@ class _Tripwire:
         self._tripped()
 
 
-def hook_optimizers(patches: Patches, guard: Guard, before: Observer, after: Observer) -> None:
-    """Calls `before(optimizer)` and `after(optimizer)` for each update, also a compiled one."""
+def hook_optimizers(patches: Patches, guard: Guard, before: Hook, after: Hook) -> None:
+    """Calls the two around each update, also a compiled one. They must be plain functions that raise nothing."""
+    # Imported here, so that only the steps probe depends on them.
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
     hide(_Tripwire.__del__)
 
-    def both(optimizer: Any) -> None:
-        if not (fires_twice(optimizer) and _is_in_step(optimizer)):
-            before(optimizer)
-            after(optimizer)
+    def both(optimizer: Any, args: object, kwargs: object) -> None:
+        with guard:
+            if not (fires_twice(optimizer) and _is_in_step(optimizer)):
+                before(optimizer, args, kwargs)
+                after(optimizer, args, kwargs)
 
     # There Dynamo misreads the bytecode that calls a pre-hook, any pre-hook, and stops compiling torch's wrapper.
     if sys.version_info >= (3, 13) and torch.__version__ < (2, 16):
-        patches.on_undo(register_optimizer_step_post_hook(_hook(guard(both))).remove)
+        patches.hooked("the end of Optimizer.step", register_optimizer_step_post_hook(_hook(both)).remove)
     else:
-        patches.on_undo(register_optimizer_step_pre_hook(_hook(before)).remove)
-        patches.on_undo(register_optimizer_step_post_hook(_hook(after)).remove)
+        patches.hooked("the start of Optimizer.step", register_optimizer_step_pre_hook(_hook(before)).remove)
+        patches.hooked("the end of Optimizer.step", register_optimizer_step_post_hook(_hook(after)).remove)
 
 
-def _hook(observer: Observer) -> Function:
+def _hook(hook: Hook) -> Hook:
+    """In a compiled step Dynamo inlines a hook, which then never runs.
+
+    Calling ours there would break the graph, and reading any state would add a guard that fails. But Dynamo repeats a
+    plain assignment after each run of the graph, with neither, and that frees the tripwire.
+    """
     slot: Any = None
 
     def tripped() -> None:
         nonlocal slot
         if type(slot) is not _Tripwire:  # It still is when the hook itself is being collected.
             optimizer, slot = slot, _Tripwire(tripped)
-            observer(optimizer)
+            hook(optimizer, (), {})
 
-    def hook(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        # In a compiled step Dynamo inlines the hook, which then never runs. Calling the observer would
-        # break the graph, and reading any state would add a guard that fails. But Dynamo repeats a
-        # plain assignment after each run of the graph, with neither, and that frees the tripwire.
+    def in_a_graph(optimizer: Any, args: object, kwargs: object) -> None:
         nonlocal slot
-        if is_being_traced():
-            slot = optimizer
-        else:
-            observer(optimizer)
+        slot = optimizer
 
     slot = _Tripwire(tripped)
-    return hide(hook)
+    return inline_instead(hide(hook), hide(in_a_graph))
 
 
 def fires_twice(optimizer: Any) -> bool:
@@ -69,34 +76,42 @@ def fires_twice(optimizer: Any) -> bool:
     return sum(hasattr(vars(kind).get("step"), "hooked") for kind in type(optimizer).__mro__) > 1
 
 
+def has_one_step(optimizer: object) -> bool:
+    """Whether its `step` overrides only torch's abstract one, so that it will never fire twice."""
+    return _has_one_step(cast(type, type(optimizer)))
+
+
+@functools.lru_cache(maxsize=64)
+def _has_one_step(kind: type) -> bool:
+    return len(set(_steps_of(kind)) - {torch.optim.Optimizer.step}) == 1
+
+
+def _steps_of(kind: type) -> list[Any]:
+    return [inspect.unwrap(vars(each)["step"]) for each in kind.__mro__ if "step" in vars(each)]
+
+
 def _is_in_step(optimizer: Any) -> bool:
     """Whether a `step` of its classes is still running. Dynamo's copy of a function has the same file and line."""
-    steps = [inspect.unwrap(vars(kind)["step"]) for kind in type(optimizer).__mro__ if "step" in vars(kind)]
+    steps = _steps_of(type(optimizer))
     places = {(step.__code__.co_filename, step.__code__.co_firstlineno) for step in steps if hasattr(step, "__code__")}
     return any((f.f_code.co_filename, f.f_code.co_firstlineno) in places for f in frames.walk(sys._getframe()))
 
 
-def wrap_next_batch(patches: Patches, guard: Guard, make_wrapper: Callable[[Function], Function]) -> None:
-    """Wraps `_next_data`. Dynamo would inline a wrapper of `__next__`, and so break the graph differently."""
-    base = torch.utils.data.dataloader._BaseDataLoaderIter
-    wrapped: set[type] = set()
-
-    def wrap_below(parent: Any) -> None:
-        for iterator in parent.__subclasses__():
-            if "_next_data" in vars(iterator) and iterator not in wrapped:
-                wrapped.add(iterator)
-                # The dataset's code runs below the wrapper, and Dynamo must treat it as it would without us.
-                patches.wrap(iterator, "_next_data", lambda original: hide(make_wrapper(original), callees=False))
-            wrap_below(iterator)
-
-    wrap_below(base)
-    if not wrapped:
-        raise AttributeError("no DataLoader iterator has a _next_data method")
-    patches.after_import("torchdata.stateful_dataloader", guard, lambda module: wrap_below(base))
+def threads() -> int:
+    """Call it on the training thread: the number is each thread's own."""
+    return int(torch.get_num_threads())
 
 
-def in_loader_worker() -> bool:
-    return torch.utils.data.get_worker_info() is not None
+def bytes_held_by(value: Any) -> int | None:
+    """Of a plain tensor. One with a graph behind it holds far more than its own elements."""
+    if type(value) is not torch.Tensor:
+        return None
+    return int(value.numel() * value.itemsize + (0 if value.grad_fn is None else 10**6))
+
+
+def operations_behind(value: Any) -> int | None:
+    """For a plain tensor with a graph behind it, a number that grows with each operation of the job."""
+    return int(value.grad_fn._sequence_nr()) if type(value) is torch.Tensor and value.grad_fn is not None else None
 
 
 def version() -> str:

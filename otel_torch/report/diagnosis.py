@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from otel_torch import _names as names
-from otel_torch.report import wording
-from otel_torch.report.findings import compiles, stalls, stragglers, waits
+from otel_torch._base import wording
+from otel_torch._base.wording import counted, duration
+from otel_torch._schema import names, probes
+from otel_torch.report import watched
 from otel_torch.report.findings.finding import Finding
 from otel_torch.report.overview import overview
 from otel_torch.report.recording import Job, Recording
-from otel_torch.report.wording import counted, duration
+from otel_torch.report.rules import RULES, Rule, Severity, rank_of
 
 
 @dataclass(frozen=True)
@@ -21,25 +22,35 @@ class Diagnosis:
     findings: tuple[Finding, ...]
     warnings: tuple[str, ...]
     jobs: tuple[dict[str, Any], ...]
+    blind_spots: tuple[watched.BlindSpot, ...] = ()
+    checked: tuple[Rule, ...] = RULES  # What "healthy" vouches for.
 
     @property
     def healthy(self) -> bool:
-        return not self.findings and not self.warnings
+        return not self.findings and not self.warnings and not self.blind_spots
 
     @property
     def verdict(self) -> str:
+        return f"{self._result()} {watched.not_watched(list(self.blind_spots))}" if self.blind_spots else self._result()
+
+    def _result(self) -> str:
         if self.findings:
-            lead = "1 finding" if len(self.findings) == 1 else f"{len(self.findings):,} findings. The costliest"
+            fatal = {rule.kind for rule in RULES if rule.severity == Severity.FATAL}
+            which = "The gravest" if self.findings[0].kind in fatal else "The costliest"
+            lead = "1 finding" if len(self.findings) == 1 else f"{len(self.findings):,} findings. {which}"
             return f"{lead}: {self.findings[0].summary}"
         if self.warnings:
             return "No trouble found in what was recorded, but see the warnings."
+        if self.blind_spots:
+            return "No trouble found in what was watched."
         job = self.jobs[0]
         if len(self.jobs) > 1:
             what = counted(len(self.jobs), "job")
         else:
             what = counted(job["steps"], "step") if job["steps"] else f"a run of {duration(job['seconds'])}"
             what += f" on {job['world_size']:,} ranks" if job["world_size"] > 1 else ""
-        return f"Healthy: {what} with no recompiles, graph breaks, slow waits, stragglers or stalls."
+        what += " so far" if any(job["outcome"] == "running" for job in self.jobs) else ""
+        return f"Healthy: {what} with no {wording.listed((rule.plural for rule in self.checked), 'or')}."
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -55,13 +66,18 @@ def diagnose(recording: Recording) -> Diagnosis:
     findings: list[Finding] = []
     warnings = list(recording.warnings)
     for job in recording.jobs:
-        stalled = list(stalls.find(job))
-        found = (*stalled, *compiles.find(job), *stragglers.find(job, stalled), *waits.find(job))
+        found = (finding for rule in RULES for finding in rule.find(job))
         findings += (replace(finding, job=job.id, attempt=job.attempt) for finding in found)
         prefix = f"job {job.id}, attempt {job.attempt}: " if len(recording.jobs) > 1 else ""
         warnings += (wording.sentence(prefix + gap) for gap in _gaps(job))
-    findings.sort(key=lambda finding: finding.order)
-    return Diagnosis(tuple(findings), tuple(warnings), tuple(map(overview, recording.jobs)))
+    findings.sort(key=rank_of)
+    return Diagnosis(
+        findings=tuple(findings),
+        warnings=tuple(warnings),
+        jobs=tuple(map(overview, recording.jobs)),
+        blind_spots=tuple(watched.blind_spots(recording.jobs)),
+        checked=tuple(watched.vouched_for(recording.jobs)),
+    )
 
 
 def _gaps(job: Job) -> Iterator[str]:
@@ -70,15 +86,27 @@ def _gaps(job: Job) -> Iterator[str]:
             f"no telemetry from {wording.ranks(missing)} of {job.world_size:,}: it was written on another host, or "
             "the process died early. The findings cover the other ranks"
         )
+    for name, state in job.probes.items():
+        if state.startswith(probes.FAILED):
+            yield f"the {name} probe {state}; run `otel-torch doctor` in the job's environment"
     # A span is written when it ends, and its children before that.
-    if unfinished := [p for p in job.processes if p.startup is None and any(p.setup) and not p.steps]:
+    unexplained = [ending.process for ending in job.endings if ending.outcome == "unknown"]
+    if unfinished := [p for p in unexplained if p.startup is None and any(p.setup) and not p.steps]:
         numbers = [process.rank for process in unfinished if process.rank is not None]
         who = wording.ranks(numbers) if numbers else "the process"
         yield f"the startup of {who} never ended: it was killed before its first step, or is still running"
+    for ending in (ending for ending in job.endings if ending.outcome != "failed"):
+        for span in ending.process.spans(names.THREAD_FAILED_SPAN)[:1]:
+            get = span.attributes.get
+            place = f"{get(names.CODE_FILE)}:{get(names.CODE_LINE)}"
+            yield f"the thread {get(names.EXIT_THREAD)} ended with {get(names.ERROR_TYPE)} at {place}; the job went on"
     dropped: Counter[str] = Counter()
     for process in job.processes:
         dropped.update({why: int(n) for why, n in process.by(names.DROPPED, names.DROP_REASON).items() if n >= 1})
-    del dropped["step_children"], dropped["compile_children"]  # Caps on what one trace shows, and no loss of counts.
+    del (
+        dropped[names.Drop.STEP_CHILDREN],
+        dropped[names.Drop.COMPILE_CHILDREN],
+    )
     if dropped:
         reasons = ", ".join(f"{why}: {count:,}" for why, count in dropped.most_common(5))
         yield f"the plugin dropped {counted(dropped.total(), 'item')} of telemetry ({reasons}), so counts may be low"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from sys import intern
 from typing import Any
 
-from otel_torch import _names as names
+from otel_torch._schema import names
 from otel_torch.report.histogram import Histogram
 
 Attributes = dict[str, Any]
@@ -35,6 +35,7 @@ class Span:
     attributes: Attributes
     error: bool
     links: tuple[str, ...]
+    category: str | None = field(default=None, compare=False)  # Where `process.category` keeps its answer.
 
     @property
     def seconds(self) -> float:
@@ -155,16 +156,6 @@ def _tuple_of(kind: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
 
 
 # A Collector processor, or OTEL_RESOURCE_ATTRIBUTES, can turn a number into a string. Nothing downstream need care.
-_TYPES: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(("service.name", "service.instance.id", "host.name", names.JOB_ID, names.PROCESS_ROLE), str),
-    **dict.fromkeys((names.CODE_FUNCTION, names.CODE_FILE, names.CODE_STACKTRACE, names.ERROR_TYPE), str),
-    **dict.fromkeys((names.COMPILE_ID, names.COMPILE_TRIGGER, names.COMPILE_OUTCOME, names.COMPILE_MODULE), str),
-    **dict.fromkeys((names.COMPILE_RECOMPILE_REASON, names.COMPILE_CACHE, names.BREAK_REASON, names.BREAK_TYPE), str),
-    **dict.fromkeys((names.BREAK_URL, names.WAIT_NAME, names.COLLECTIVE_OP, names.COLLECTIVE_GROUP), str),
-    **dict.fromkeys((names.STALL_KIND, names.STALL_SUMMARY, names.STALL_ACTIVITY, names.STALL_WAITING_AT), str),
-    **dict.fromkeys((names.COLLECTIVE_TIMING, names.LEASE_REASON, names.DROP_REASON, names.TORCH_VERSION), str),
-    **dict.fromkeys((names.RANK, names.WORLD_SIZE, names.JOB_ATTEMPT, names.CODE_LINE, names.STEP_NUMBER), int),
-    names.COMPILE_TIME_BEFORE_RESTART: _finite,
-    **dict.fromkeys((names.STALL_CULPRIT_RANKS, names.STALL_WAITING_RANKS, names.STALL_SILENT_RANKS), _tuple_of(int)),
-    names.COMPILE_RESTART_REASONS: _tuple_of(str),
-}
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {"string": str, "int": int, "double": _finite, "boolean": bool}
+_CONVERTERS |= {f"{name}[]": _tuple_of(convert) for name, convert in _CONVERTERS.items()}
+_TYPES = {key: _CONVERTERS[declared.type] for key, declared in names.ATTRIBUTES.items()}

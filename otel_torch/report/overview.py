@@ -6,14 +6,18 @@ from collections import Counter
 from datetime import datetime, timezone
 from typing import Any
 
-from otel_torch import _names as names
-from otel_torch.report.findings import stalls, waits
+from otel_torch._schema import names
+from otel_torch.report import ledger, profile
+from otel_torch.report.findings import stalls
 from otel_torch.report.histogram import Histogram, merged
 from otel_torch.report.process import SETUP_SPANS, Process
 from otel_torch.report.recording import Job
 
+MAX_LINES = 20
+
 
 def overview(job: Job) -> dict[str, Any]:
+    time = ledger.time_by_use(job)
     return {
         "id": job.id,
         "attempt": job.attempt,
@@ -21,10 +25,18 @@ def overview(job: Job) -> dict[str, Any]:
         "torch_version": job.processes[0].identity.get(names.TORCH_VERSION),
         "started": datetime.fromtimestamp(job.start / 1e9, timezone.utc).isoformat(timespec="seconds"),
         "seconds": job.seconds,
+        "outcome": job.outcome,
+        "time": time,
+        "goodput": time[names.Use.PRODUCTIVE] / job.seconds if job.seconds else 0.0,
+        "usual_step": profile.usual_step(window for process in job.processes for window in process.profile.windows),
+        "lines": _lines(job),
+        "memory": _peak_memory(job),
+        "device": _device(job),
         "world_size": job.world_size,
         "missing_ranks": job.missing_ranks,
         "steps": job.steps,
         "spans": sum(process.span_count for process in job.processes),
+        "probes": job.probes,
         "startup": _startup(job),
         "compile": _compile(job),
         "durations": [_figures(name, histogram) for name, histogram in _durations(job).items() if histogram.count],
@@ -42,6 +54,51 @@ def overview(job: Job) -> dict[str, Any]:
             for stall in stalls.stalls(job)
         ],
     }
+
+
+def _lines(job: Job) -> list[dict[str, Any]]:
+    """Where the usual step goes, by the user's lines, on the average rank."""
+    windows = [window for process in job.processes for window in process.profile.windows]
+    usual, shares = profile.usual_step(windows) or 0.0, profile.shares(windows)
+    longest = sorted(profile.by_line(shares.items()).items(), key=lambda pair: (-pair[1], pair[0]))[:MAX_LINES]
+    return [
+        {
+            "file": line.file,
+            "line": line.line,
+            "function": line.function,
+            "seconds": share * usual,
+            "share": share,
+            "inside": str(place) if (place := profile.deeper_place(line, shares.items())) else None,
+        }
+        for line, share in longest
+    ]
+
+
+def _device(job: Job) -> dict[str, Any] | None:
+    by_bound = _by(job, names.DEVICE_STEP_DURATION, names.DEVICE_BOUND)
+    steps = merged(by_bound.values())
+    if not steps.count:
+        return None
+    share = by_bound.get(names.Bound.DEVICE, Histogram()).count / steps.count
+
+    def total(metric: names.Metric) -> int:
+        return int(sum(count for process in job.processes for _, count in process.series(metric)))
+
+    memory = [process.by(names.DEVICE_MEMORY, names.DEVICE_MEMORY_STATE) for process in job.processes]
+    return {
+        "step_mean": steps.mean,
+        "bound": names.Bound.DEVICE if share >= 0.5 else names.Bound.HOST,
+        "device_bound_share": share,
+        "peak_memory": max(each.get(names.MemoryState.PEAK, 0) for each in memory),
+        "allocation_retries": total(names.DEVICE_RETRIES),
+        "out_of_memory_errors": total(names.DEVICE_OOMS),
+    }
+
+
+def _peak_memory(job: Job) -> int | None:
+    """Of the process that held most, without mapped files."""
+    windows = (window for process in job.processes for window in process.profile.windows)
+    return max((size for window in windows for _, size in window.memory), default=None)
 
 
 def _figures(name: str, histogram: Histogram) -> dict[str, Any]:
@@ -70,6 +127,8 @@ def _durations(job: Job) -> dict[str, Histogram]:
         name: merged(process.histogram(metric) for process in job.processes)
         for name, metric in (
             ("step", names.STEP_DURATION),
+            ("step on the device", names.DEVICE_STEP_DURATION),
+            ("checkpoint", names.CHECKPOINT_DURATION),
             ("dataloader", names.DATALOADER_DURATION),
             ("gc", names.GC_DURATION),
             ("compile", names.COMPILE_DURATION),
@@ -85,15 +144,15 @@ def _durations(job: Job) -> dict[str, Histogram]:
 def _wait_counters(job: Job) -> list[tuple[str, Histogram]]:
     """Real waits first, then the counters that repeat a compile or are open by design."""
     used = [pair for pair in _by(job, names.WAIT_DURATION, names.WAIT_NAME).items() if pair[1].count]
-    return sorted(used, key=lambda pair: (waits.NOT_A_WAIT.search(pair[0]) is not None, -pair[1].total))
+    return sorted(used, key=lambda pair: (not names.is_a_wait(pair[0]), -pair[1].total))
 
 
 def _rank(process: Process) -> dict[str, Any]:
     waited = process.by(names.COLLECTIVE_DURATION, names.COLLECTIVE_TIMING)
-    timed = merged(histogram for timing, histogram in waited.items() if timing != "enqueue")
+    timed = merged(histogram for timing, histogram in waited.items() if timing != names.Timing.ENQUEUE)
     return {
         "rank": process.rank,
-        "host": process.identity.get("host.name"),
+        "host": process.identity.get(names.HOST_NAME),
         "steps": process.steps,
         "step_mean": process.histogram(names.STEP_DURATION).mean,
         "input": process.histogram(names.DATALOADER_DURATION).total,
@@ -110,7 +169,7 @@ def _startup(job: Job) -> dict[str, Any] | None:
         return None
     process, startup = max(started, key=lambda pair: pair[1].seconds)
     log = process.compiles
-    parts = dict.fromkeys((*SETUP_SPANS, "compile", "dataloader"), 0.0)
+    parts = dict.fromkeys((*SETUP_SPANS, "compile", names.DATALOADER_SPAN.name), 0.0)
     parts["compile"] = log.seconds_since(0) - log.seconds_since(startup.end)
     for span in (*process.setup, *process.first_pauses):
         if span.name in parts and span.start < startup.end:
@@ -135,18 +194,22 @@ def _compile(job: Job) -> dict[str, Any] | None:
         (site, outcome): None
         for other in compiling
         for site, outcome in other.compiles.by_outcome
-        if outcome in ("eager_fallback", "recompile_limit")
+        if outcome in (names.CompileOutcome.EAGER_FALLBACK, names.CompileOutcome.RECOMPILE_LIMIT)
     }
     breaks = sum(len(found.compiles) for found in log.breaks.values())
     return {
         "rank": process.rank,
-        "count": sum(tally.count for (_, outcome), tally in log.by_outcome.items() if outcome != "recompile_limit"),
+        "count": sum(
+            tally.count
+            for (_, outcome), tally in log.by_outcome.items()
+            if outcome != names.CompileOutcome.RECOMPILE_LIMIT
+        ),
         "seconds": log.seconds_since(0),
         "recompiles": sum(group.count for group in log.recompiles.values()),
         "recompiles_after_warmup": sum(group.since(process.warm_since)[0] for group in log.recompiles.values()),
         "graph_breaks": breaks or int(sum(count for _, count in process.series(names.GRAPH_BREAKS))),
         "restart_seconds": sum(log.restart_seconds.values()),
         "cache": dict(cache),
-        "cache_hit_rate": cache["hit"] / cache.total() if cache else None,
+        "cache_hit_rate": cache[names.Cache.HIT] / cache.total() if cache else None,
         "eager_functions": [site._asdict() | {"outcome": outcome} for site, outcome in eager],
     }

@@ -7,36 +7,38 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from otel_torch import _names as names
+from otel_torch._schema import names, probes
 from otel_torch.report.compile_log import CompileLog
 from otel_torch.report.histogram import Histogram, merged
 from otel_torch.report.otlp import Attributes, Point, Span
+from otel_torch.report.profile import Profile
 from otel_torch.report.sample import Largest, Trace
 
 WARMUP_STEPS = 10
-SETUP_SPANS = ("import torch", "import torch._dynamo", "init_process_group", "new_group")
-_IDENTITY = (names.JOB_ID, names.JOB_ATTEMPT, names.RANK, names.LOCAL_RANK, names.WORLD_SIZE, names.PROCESS_ROLE)
+SETUP_SPANS = tuple(
+    each.name
+    for each in (names.IMPORT_TORCH_SPAN, names.IMPORT_DYNAMO_SPAN, names.INIT_GROUP_SPAN, names.NEW_GROUP_SPAN)
+)
+# What is true of the process, and may come on a span or a point where a caller's provider owns the resource.
+_IDENTITY = (*names.IDENTITY, names.PROCESS_ROLE, names.PROBES_ON, names.PROBES_OFF)
 _ADDITIVE = frozenset(metric.name for metric in names.METRICS if metric.kind in ("histogram", "counter"))
 _HISTOGRAMS = frozenset(metric.name for metric in names.METRICS if metric.kind == "histogram")
-_BY_NAME = {"graph_break": "graph_break", "dataloader": "dataloader", "gc": "gc", "stall": "stall"}
-_BY_NAME |= {"recovered": "recovered", **dict.fromkeys(SETUP_SPANS, "setup")}
+ROUTINE = frozenset(each.category for each in names.SPANS if each.routine)
+
+STEP, STARTUP, COMPILE = names.STEP_SPAN.category, names.STARTUP_SPAN.category, names.COMPILE_SPAN.category
+# So many that they are neither kept nor checked for repeats.
+_PLENTIFUL = (ROUTINE - {names.PROFILE_SPAN.category}) | {names.PHASE_SPAN.category, "other"}
+# These sum up other things, and are no part of the timeline.
+BOOKKEEPING = (names.PROFILE_SPAN.category, names.STATUS_SPAN.category)
+_GIVE_LAST_STEP = (*BOOKKEEPING, names.EXIT_SPAN.category)
+_PAUSES = (names.DATALOADER_SPAN.category, names.GC_SPAN.category)
 
 
 def category(span: Span) -> str:
-    attributes = span.attributes
-    if known := _BY_NAME.get(span.name):
-        return known
-    if names.COLLECTIVE_OP in attributes:
-        return "collective"
-    if names.COMPILE_TRIGGER in attributes:
-        return "compile"
-    if names.COMPILE_PHASE in attributes:
-        return "phase"
-    if names.WAIT_NAME in attributes:
-        return "wait"
-    if span.name.startswith("startup"):
-        return "startup"
-    return "step" if span.name.startswith(("step", "unfinished step")) else "other"
+    if span.category is None:
+        declared = names.span_type(span.name, span.attributes)
+        span.category = declared.category if declared else "other"
+    return span.category
 
 
 @dataclass(slots=True)
@@ -52,6 +54,8 @@ class _Series:
 class Process:
     def __init__(self) -> None:
         self.identity: Attributes = {}
+        self.probes: dict[str, str] = {}
+        self.clock_offset = 0  # Nanoseconds by which its clock is ahead of the job's.
         self.start: float = math.inf
         self.end = 0
         self.span_count = 0
@@ -59,13 +63,16 @@ class Process:
         self.last_step = 0
         self.warm_since: float = math.inf
         self.compiles = CompileLog()
-        self.stalls: list[Span] = []
-        self.recoveries: list[Span] = []
         self.waits = Largest[Span](200, lambda span: span.seconds)
         self.setup = Largest[Span](200, lambda span: span.seconds)
         self.first_pauses = Largest[Span](100, lambda span: -span.start)
+        self.profile = Profile()
+        self.checkpoints: list[Span] = []
+        self.child_exit: Span | None = None  # What its parent saw of its end.
+        self._books: dict[str, float] = {}
         self.traces: list[Trace] = []
         self.landmarks: list[Span] = []
+        self._rare: dict[str, list[Span]] = {}
         self._seen: set[int] = set()
         self._series: dict[str, dict[tuple[Any, ...], _Series]] = {}
 
@@ -73,9 +80,16 @@ class Process:
     def rank(self) -> int | None:
         return self.identity.get(names.RANK)
 
+    def dataset_line(self) -> tuple[str | None, int | None]:
+        """Where the time of loading goes: in the loader's workers, or else in this process."""
+        facts = self.profile.latest()
+        return facts.get(names.DATASET_FILE), facts.get(names.DATASET_LINE)
+
     def input_line(self) -> tuple[str | None, int | None]:
         """The file and line of the longest wait for a batch among the sampled steps."""
-        spans = (span for trace in self.traces for span in trace.spans.values() if span.name == "dataloader")
+        spans = (
+            span for trace in self.traces for span in trace.spans.values() if span.name == names.DATALOADER_SPAN.name
+        )
         longest = max(spans, key=lambda span: span.seconds, default=None)
         attributes = longest.attributes if longest else {}
         return attributes.get(names.CODE_FILE), attributes.get(names.CODE_LINE)
@@ -83,42 +97,85 @@ class Process:
     def add_span(self, span: Span, kind: str) -> bool:
         """False for a repeat: an exporter's retry, or a copy of a file."""
         attributes = span.attributes
-        if kind not in ("collective", "step", "phase", "dataloader", "gc", "other"):
+        if kind not in _PLENTIFUL:
             key = hash((span.span_id, span.start))
             if key in self._seen:
                 return False
             self._seen.add(key)
-        self.span_count += 1
+        self.span_count += kind not in BOOKKEEPING
         if span.start < self.start:
             self.start = span.start
         if span.end > self.end:
             self.end = span.end
-        if names.JOB_ID in attributes or names.RANK in attributes:
+        if names.JOB_ID in attributes or names.RANK in attributes or names.PROBES_ON in attributes:
             self._take_identity(attributes)
-        if kind == "step":
+        if names.TIME_BY_USE in attributes:
+            self._take_books(dict(zip(names.USES, attributes[names.TIME_BY_USE], strict=False)), span.end)
+        if kind in _GIVE_LAST_STEP:
+            self.last_step = max(self.last_step, attributes.get(names.STEP_NUMBER, 0))
+        if kind == STEP:
             number = attributes.get(names.STEP_NUMBER, 0)
-            if names.STEP_KEPT_BECAUSE in attributes:
-                self.last_step = max(self.last_step, number)
-            if number > WARMUP_STEPS:
-                self.warm_since = min(self.warm_since, span.start)
-        elif kind in ("dataloader", "gc"):
+            if number > self.last_step and names.STEP_KEPT_BECAUSE in attributes:
+                self.last_step = number
+            if number > WARMUP_STEPS and span.start < self.warm_since:
+                self.warm_since = span.start
+        elif kind in _PAUSES:
             if self.startup is None or span.start < self.startup.end:
                 self.first_pauses.add(span)
-        elif kind == "compile":
+        elif kind == names.PROFILE_SPAN.category:
+            self.profile.add(span)
+        elif kind == names.CHECKPOINT_SPAN.category:
+            self.checkpoints.append(span)
+        elif kind == COMPILE:
             self.compiles.add_compile(span)
-        elif kind == "graph_break":
+        elif kind == names.BREAK_SPAN.category:
             self.compiles.add_break(span)
-        elif kind == "wait":
+        elif kind == names.WAIT_SPAN.category:
             self.waits.add(span)
-        elif kind == "setup":
+        elif kind == names.INIT_GROUP_SPAN.category:
             self.setup.add(span)
-        elif kind == "startup":
+        elif kind == STARTUP:
             self.startup = span
-        elif kind == "stall":
-            self.stalls.append(span)
-        elif kind == "recovered":
-            self.recoveries.append(span)
+        elif kind not in _PLENTIFUL:
+            self._rare.setdefault(span.name, []).append(span)
         return True
+
+    def spans(self, declared: names.SpanType) -> list[Span]:
+        """Every span of a type that is not routine and has no field of its own here, oldest first."""
+        return sorted(self._rare.get(declared.name, ()), key=lambda span: span.start)
+
+    @property
+    def stalls(self) -> list[Span]:
+        return self.spans(names.STALL_SPAN)
+
+    @property
+    def saves(self) -> list[Span]:
+        return [
+            s
+            for s in self.checkpoints
+            if s.attributes.get(names.CHECKPOINT_OPERATION) == names.CheckpointOperation.SAVE
+        ]
+
+    @property
+    def books(self) -> dict[str, float]:
+        """Its seconds by use, from the metric or from a span, whichever got further. Empty if it kept none."""
+        return max(self._books, self.by(names.TIME, names.TIME_USE), key=lambda books: sum(books.values()))
+
+    def _take_books(self, books: dict[str, float], until: int) -> None:
+        if sum(books.values()) > sum(self._books.values()):
+            self._books = books
+            self.start = min(self.start, max(until - int(sum(books.values()) * 1e9), 0))
+
+    def describe(self, resource: Attributes) -> None:
+        self._note_probes(resource)
+        self.identity.update(resource)
+
+    def _note_probes(self, attributes: Attributes) -> None:
+        """A probe that was off at any time stays off, in whatever order the lines are read."""
+        for name in filter(None, attributes.get(names.PROBES_ON, "").split(",")):
+            self.probes.setdefault(name, probes.ON)
+        for name, _, state in (entry.partition(": ") for entry in attributes.get(names.PROBES_OFF, ())):
+            self.probes[name] = state
 
     def add_point(self, point: Point) -> None:
         if isinstance(point.value, Histogram) != (point.metric in _HISTOGRAMS):
@@ -131,6 +188,10 @@ class Process:
         )
         if steps >= WARMUP_STEPS:
             self.warm_since = min(self.warm_since, point.time)
+        if point.metric == names.PROBE_FAILED.name:
+            name = point.attributes.get(names.PROBE_NAME, "unknown")
+            if self.probes.get(name, probes.ON) == probes.ON:
+                self.probes[name] = probes.FAILED + "see the job's stderr"
         family = self._series.setdefault(point.metric, {})
         key = tuple(sorted(point.attributes.items()))
         series = family.get(key)
@@ -145,6 +206,7 @@ class Process:
             series.earlier = point.value if series.earlier is None else series.earlier + point.value
 
     def _take_identity(self, attributes: Attributes) -> None:
+        self._note_probes(attributes)
         for key in _IDENTITY:
             if key in attributes:
                 self.identity[key] = attributes.pop(key)
@@ -179,3 +241,10 @@ class Process:
         began = self.startup.end if self.startup and self.steps else 0
         early = sum(span.seconds for span in self.first_pauses if span.name == span_name and span.start < began)
         return max(0.0, self.histogram(metric).total - early)
+
+    def felt_input(self) -> float:
+        """Waits for a batch after startup. Where the device was watched, only as far as it stood idle for them."""
+        waited = self.seconds_after_startup(names.DATALOADER_DURATION, names.DATALOADER_SPAN.name)
+        if not self.histogram(names.DEVICE_STEP_DURATION).count:
+            return waited
+        return min(waited, sum(idle for _, idle in self.series(names.DEVICE_INPUT_IDLE)))

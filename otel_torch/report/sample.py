@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from otel_torch import _names as names
+from otel_torch._schema import names
 from otel_torch.report.otlp import Span
 
 T = TypeVar("T")

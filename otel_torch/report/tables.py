@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from otel_torch.report.findings.waits import short_name
-from otel_torch.report.wording import counted, duration
+from otel_torch._base.wording import counted, duration, size
+from otel_torch._schema.names import short_wait_name
 
 
 class Table(NamedTuple):
@@ -24,12 +25,18 @@ def heading(job: dict[str, Any]) -> str:
     ]
     parts += [counted(job["world_size"], "rank") * (job["world_size"] > 1), counted(job["steps"], "step")]
     parts += [duration(job["seconds"]), f"torch {job['torch_version']}" if job["torch_version"] else ""]
+    parts += [job["outcome"]] if job["outcome"] != "unknown" else []
     return ", ".join(filter(None, parts))
 
 
 def tables(job: dict[str, Any]) -> Iterator[Table]:
     if job["stalls"]:
         yield Table("Stalls", (), [_stall(stall) for stall in job["stalls"]])
+    if job["lines"]:
+        title = f"The usual step takes {duration(job['usual_step'] or 0)}"
+        yield Table(title, ("line", "time", "share"), [_line(line) for line in job["lines"]])
+    if device := job["device"]:
+        yield Table(f"On the GPU, the job is bound by the {device['bound']}", (), list(_device(device)))
     if startup := job["startup"]:
         parts = sorted(startup["parts"].items(), key=lambda part: -part[1])
         what = "Startup" if job["steps"] else "Startup, which no optimizer step ended,"
@@ -43,6 +50,21 @@ def tables(job: dict[str, Any]) -> Iterator[Table]:
     for title, key in (("Durations", "durations"), ("Wait counters", "wait_counters")):
         if job[key]:
             yield Table(title, ("name", "count", "total", "p50", "p99", "max"), [_figures(row) for row in job[key]])
+
+
+def _line(line: dict[str, Any]) -> tuple[str, ...]:
+    label = f"{place(line['file'], line['line'])} in {line['function']}"
+    # A library's path is long, and its last two parts say enough.
+    inside = re.sub(r"\(.*/([^/]+/[^/]+)$", r"(\1", line["inside"] or "")
+    return label + (f", inside {inside}" if inside else ""), duration(line["seconds"]), f"{line['share']:.0%}"
+
+
+def _device(figures: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    yield "mean step on the device", duration(figures["step_mean"])
+    yield "steps in which it lagged the host", f"{figures['device_bound_share']:.0%}"
+    yield "peak memory", size(figures["peak_memory"])
+    yield "allocations that were retried", f"{figures['allocation_retries']:,}"
+    yield "out-of-memory errors", f"{figures['out_of_memory_errors']:,}"
 
 
 def _on_rank(section: dict[str, Any]) -> str:
@@ -84,7 +106,11 @@ def _rank(rank: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _figures(row: dict[str, Any]) -> tuple[str, ...]:
-    return short_name(row["name"]), f"{row['count']:,}", *(duration(row[key]) for key in ("total", "p50", "p99", "max"))
+    return (
+        short_wait_name(row["name"]),
+        f"{row['count']:,}",
+        *(duration(row[key]) for key in ("total", "p50", "p99", "max")),
+    )
 
 
 def place(file: str | None, line: int | None) -> str:

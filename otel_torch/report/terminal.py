@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO
+from typing import IO, Any
 
 from rich.console import Console
 from rich.padding import Padding
@@ -13,16 +14,28 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeR
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from otel_torch._base.wording import duration, plain
+from otel_torch._schema.names import Use
 from otel_torch.report import tables
 from otel_torch.report.diagnosis import Diagnosis
 from otel_torch.report.findings.finding import Finding
-from otel_torch.report.wording import duration, plain
 
 MAX_FINDINGS = 10
 MAX_ROWS = 16
 MAX_JOBS = 5
 _EVIDENCE_LINES = 7
 _PROGRESS_FROM_BYTES = 8 * 2**20
+_BAR_CELLS = 60
+_USES = {
+    Use.PRODUCTIVE: ("#", "green"),
+    Use.STARTUP: ("s", "blue"),
+    Use.COMPILE: ("c", "yellow"),
+    Use.INPUT: ("i", "cyan"),
+    Use.CHECKPOINT: ("k", "magenta"),
+    Use.STALL: ("!", "red"),
+    Use.SLOW_STEPS: ("~", "bright_red"),
+    Use.OTHER: (".", "dim"),
+}
 
 
 class _Console(Console):
@@ -30,8 +43,10 @@ class _Console(Console):
         raise BrokenPipeError  # Rich would exit with 1, which means that a gate has tripped.
 
 
-def console(file: IO[str]) -> Console:
-    result = _Console(file=file, markup=False, emoji=False, highlight=False)
+def console(file: IO[str], is_terminal: bool | None = None) -> Console:
+    result = _Console(
+        file=file, force_terminal=is_terminal, force_jupyter=False, markup=False, emoji=False, highlight=False
+    )
     if not result.is_terminal:
         result.width = 10_000  # In a pipe a sentence stays on one line, for grep.
     return result
@@ -70,13 +85,33 @@ def show(diagnosis: Diagnosis, out: Console, everything: bool = False) -> None:
     jobs = diagnosis.jobs if everything else diagnosis.jobs[-MAX_JOBS:]
     for job in jobs:
         out.print(Text("\n" + plain(tables.heading(job)), "bold underline"))
+        _ledger(out, job)
         for table in tables.tables(job):
-            _table(out, table, None if everything else MAX_ROWS)
+            show_table(out, table, None if everything else MAX_ROWS)
     _left_out(out, len(diagnosis.jobs) - len(jobs), "jobs, which began earlier")
+
+
+def _ledger(out: Console, job: dict[str, Any]) -> None:
+    """One bar. Each use has a letter as well as a colour, for pipes and for those who tell no colours apart."""
+    if not job["seconds"]:
+        return
+    out.print(Text(f"\nGoodput {job['goodput']:.0%}: the share of the time that trained the model", "bold"))
+    bar, legend, reached = Text("   "), Text("   "), 0.0
+    for use, seconds in job["time"].items():
+        letter, colour = _USES[use]
+        cells = round((reached + seconds) / job["seconds"] * _BAR_CELLS) - round(reached / job["seconds"] * _BAR_CELLS)
+        reached += seconds
+        bar.append(letter * cells, colour)
+        if seconds >= job["seconds"] / 1000:
+            legend.append_text(Text.assemble((letter, colour), f" {use.replace('_', ' ')} {duration(seconds)}   "))
+    legend.rstrip()
+    out.print(bar, soft_wrap=True)
+    out.print(legend)
 
 
 def _finding(out: Console, number: int, finding: Finding, name_the_job: bool) -> None:
     job = f"  job {finding.job}, attempt {finding.attempt}" if name_the_job else ""
+    job += "  (accepted)" if finding.accepted else ""
     out.print(
         Text.assemble(f"\n{number}. ", (finding.kind, "bold"), "  ", (duration(finding.seconds), "red"), plain(job))
     )
@@ -86,6 +121,10 @@ def _finding(out: Console, number: int, finding: Finding, name_the_job: bool) ->
     if finding.evidence:
         _indented(out, "\n".join(finding.evidence.split("\n")[-_EVIDENCE_LINES:]), "dim")
     _indented(out, f"Fix: {finding.advice}", "green")
+    if finding.fix:
+        # On one line whatever its length, so that it can be pasted.
+        settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in finding.fix["env"].items())
+        out.print(Text(f"   export {plain(settings)}", "bold green"), soft_wrap=True)
 
 
 def _indented(out: Console, text: str, style: str = "") -> None:
@@ -94,7 +133,7 @@ def _indented(out: Console, text: str, style: str = "") -> None:
         out.print(Text("   ") + line, soft_wrap=True)
 
 
-def _table(out: Console, table: tables.Table, limit: int | None) -> None:
+def show_table(out: Console, table: tables.Table, limit: int | None) -> None:
     out.print(Text("\n" + plain(table.title), "bold"))
     rows = table.rows[:limit]
     if table.header:

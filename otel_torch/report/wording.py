@@ -1,55 +1,5 @@
-"""Numbers, ranks and places as a person would write them."""
+"""The wording of the report, for programs that build on it."""
 
-from __future__ import annotations
+from otel_torch._base.wording import counted, duration, first_line, plain, ranks, sentence
 
-import re
-from collections.abc import Iterable
-
-# Controls other than the newline, the marks that reorder text, and lone surrogates.
-_UNPRINTABLE = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_MAX_RANK_RANGES = 6
-
-
-def duration(seconds: float) -> str:
-    if seconds <= 0:
-        return "0 s"
-    for unit, size, limit in (("µs", 1e-6, 100), ("ms", 1e-3, 999.5), ("s", 1, 119.5), ("min", 60, 119.5)):
-        if seconds / size < limit:
-            return f"{_round(seconds / size)} {unit}"
-    return f"{_round(seconds / 3600)} h"
-
-
-def _round(value: float) -> str:
-    return f"{value:.0f}" if value >= 9.95 else f"{value:.1f}".removesuffix(".0")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def ranks(numbers: Iterable[int]) -> str:
-    """As in "rank 3" and "ranks 0-2, 5"."""
-    ordered = sorted(set(numbers))
-    runs: list[list[int]] = []
-    for number in ordered:
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    text = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs[:_MAX_RANK_RANGES])
-    left_out = sum(high - low + 1 for low, high in runs[_MAX_RANK_RANGES:])
-    return f"rank{'' if len(ordered) == 1 else 's'} {text}{f' and {left_out:,} more' if left_out else ''}"
-
-
-def first_line(text: str, limit: int = 160) -> str:
-    line = text.strip().partition("\n")[0].strip()
-    return line if len(line) <= limit else line[: limit - 1] + "…"
-
-
-def plain(text: object) -> str:
-    """Text from the job with its control characters spelt out, so that it cannot steer a terminal."""
-    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
-
-
-def sentence(text: str) -> str:
-    return text[:1].upper() + text[1:] + ("" if text.endswith((".", "…")) else ".")
+__all__ = ["counted", "duration", "first_line", "plain", "ranks", "sentence"]

@@ -19,15 +19,16 @@ def chromium():
 
 
 @contextmanager
-def opened(browser, path, **options):
+def opened(browser, path, fragment="", **options):
     """The page. On leaving, it must have logged nothing and asked for nothing but itself."""
-    page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}, "offline": True, **options})
+    defaults = {"viewport": {"width": 1280, "height": 900}, "offline": True, "timezone_id": "UTC"}
+    page = browser.new_page(**defaults | options)
     complaints, requests = [], []
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", lambda error: complaints.append(str(error)))
     page.on("request", lambda request: requests.append(request.url))
     try:
-        page.goto(path.as_uri())
+        page.goto(path.as_uri() + fragment)
         drawn(page)
         yield page
         drawn(page)
@@ -38,3 +39,48 @@ def opened(browser, path, **options):
 
 def drawn(page):
     page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+
+# Notes each text that the lanes' canvas is given, while the page redraws as it does after a scroll.
+_WATCH_A_REDRAW = """async () => {
+  const pen = document.getElementById("lanes").getContext("2d"), texts = [];
+  pen.fillText = (text, x, y, ...rest) => {
+    texts.push({ text, x, y: y - document.getElementById("scroller").scrollTop });
+    CanvasRenderingContext2D.prototype.fillText.call(pen, text, x, y, ...rest);
+  };
+  document.getElementById("scroller").dispatchEvent(new Event("scroll"));
+  await new Promise((done) => requestAnimationFrame(done));
+  delete pen.fillText;
+  return texts;
+}"""
+
+
+def labels(page):
+    """Each text on the timeline, from the top lane down, with where it begins."""
+    drawn(page)
+    return [(each["text"], {"x": each["x"], "y": each["y"]}) for each in page.evaluate(_WATCH_A_REDRAW)]
+
+
+def texts(page):
+    return [text for text, _ in labels(page)]
+
+
+def picture(page):
+    drawn(page)
+    return page.evaluate("document.getElementById('lanes').toDataURL()")
+
+
+def pasted(page):
+    page.context.grant_permissions(["clipboard-read"])
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def colour_at(page, x, y):
+    # From a copy, because Chromium logs a warning when the page's own canvas is read twice.
+    read = """([x, y]) => {
+      const pen = new OffscreenCanvas(1, 1).getContext("2d");
+      pen.drawImage(document.getElementById("lanes"), -Math.round(x), -Math.round(y));
+      return [...pen.getImageData(0, 0, 1, 1).data];
+    }"""
+    drawn(page)
+    return "#" + bytes(page.evaluate(read, [x, y])[:3]).hex()

@@ -6,7 +6,7 @@ import itertools
 import json
 from collections import defaultdict
 
-from otel_torch import _names as names
+from otel_torch._schema import names
 
 EPOCH = 1_800_000_000 * 10**9
 _span_ids = itertools.count(1)

@@ -14,7 +14,7 @@ from command_line import call, environment
 from harness import free_port
 
 import otel_torch
-from otel_torch import _config
+from otel_torch._settings import config as _config
 
 
 @pytest.fixture
@@ -33,6 +33,7 @@ def test_a_sound_installation_passes_and_shows_no_secret(receiver):
     result = call(
         "doctor",
         OTEL_TORCH_ENABLED=1,
+        OTEL_TORCH_DEVICE=1,
         OTEL_TORCH_STALL_TIMEOUT="5m",
         OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url,
         OTEL_EXPORTER_OTLP_HEADERS="api-key=s3cret",
@@ -46,6 +47,9 @@ def test_a_sound_installation_passes_and_shows_no_secret(receiver):
         f"ok   metrics endpoint: {receiver.url}/v1/metrics",
         "api-key=***",
         "OTEL_TORCH_STALL_TIMEOUT    300 s",
+        "OTEL_TORCH_BUSY_TIMEOUTS    10",
+        "OTEL_TORCH_DEVICE           on",
+        "OTEL_TORCH_DEBUG            off",
     ):
         assert expected in result.stdout
     assert "s3cret" not in result.stdout + result.stderr

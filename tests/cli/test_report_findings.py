@@ -7,8 +7,9 @@ import pytest
 from command_line import diagnosis, findings
 from synthetic import Writer, data_parallel, histogram_point
 
-from otel_torch import _names as names
-from otel_torch.report import guards, recording, wording
+from otel_torch._base import wording
+from otel_torch._schema import names
+from otel_torch.report import guards, recording
 from otel_torch.report.histogram import Histogram
 
 

@@ -4,14 +4,16 @@ import codecs
 import gzip
 import json
 import random
+import resource
 import shutil
+import subprocess
 
 import pytest
-from command_line import call, diagnosis
+from command_line import PROGRAM, call, diagnosis, environment
 from synthetic import Writer, data_parallel, histogram_point
 
-from otel_torch import _names as names
-from otel_torch.report import files
+from otel_torch._schema import names
+from otel_torch.report import files, losses, recording
 
 
 @pytest.fixture
@@ -26,7 +28,20 @@ def first(folder, signal="traces"):
     return min(folder.glob(f"*.{signal}.jsonl"))
 
 
+def indented(data, indent=2, between="\n"):
+    return between.join(json.dumps(json.loads(line), indent=indent) for line in data.splitlines()).encode()
+
+
 SAVED_AS = {
+    "indented": (".json", indented),
+    "indented by tabs, with crlf": (".json", lambda data: indented(data, "\t").replace(b"\n", b"\r\n")),
+    "indented by nothing": (".json", lambda data: indented(data, 0)),
+    "indented and joined": (".json", lambda data: indented(data, between="")),
+    "indented from the first key": (".json", lambda data: indented(data).replace(b'{\n  "resource', b'{"resource')),
+    "an indented list": (".json", lambda data: json.dumps([*map(json.loads, data.splitlines())], indent=1).encode()),
+    "indented utf-16 in gzip": (".json.gz", lambda data: gzip.compress(indented(data).decode().encode("utf-16"))),
+    "big-endian utf-16": (".jsonl", lambda data: codecs.BOM_UTF16_BE + data.decode().encode("utf-16-be")),
+    "a bom on each line": (".jsonl", lambda data: data.replace(b"\n", b"\n" + codecs.BOM_UTF8)),
     "gzip": (".jsonl.gz", gzip.compress),
     "gzip under the plain name": (".jsonl", gzip.compress),
     "crlf": (".jsonl", lambda data: data.replace(b"\n", b"\r\n")),
@@ -178,8 +193,6 @@ def test_wrong_input_says_what_to_do(tmp_path):
     assert "otel-torch run" in refusal(tmp_path)
     (tmp_path / "loss.jsonl").write_text('{"loss": 0.5}\n' * 3)
     assert "line 1 is not an OTLP request" in refusal(tmp_path)
-    (tmp_path / "pretty.json").write_text(json.dumps({"resourceSpans": []}, indent=2))
-    assert "jq -c" in refusal(tmp_path / "pretty.json")
     (tmp_path / "packed.zst").write_bytes(b"\x28\xb5\x2f\xfd....")
     assert "zstd -d" in refusal(tmp_path / "packed.zst")
     with Writer(tmp_path, role="launcher") as launcher:
@@ -216,6 +229,106 @@ def test_a_line_past_a_limit_is_refused_and_the_next_is_read(job, line, warning)
 def test_an_endless_line_is_not_read_to_its_end(job):
     (job / "bomb.jsonl.gz").write_bytes(gzip.compress(b"0" * 2**24) * 1024)  # 16 GiB once unpacked.
     assert "the rest of the file was not read" in diagnosis(job)["warnings"][1]
+
+
+def lost(folder):
+    return losses.lost_events(recording.read(files.find_files([folder])))
+
+
+def test_a_damaged_indented_request_is_named_by_its_line_and_the_others_are_read(job):
+    expected, good = diagnosis(job), indented(first(job).read_bytes()) + b"\n"
+    first(job).write_bytes(b'{\n  "resourceSpans": oops\n}\n' + good + b'{\n  "resourceSpans": [\n')
+    report = diagnosis(job)
+    assert report["jobs"] == expected["jobs"]
+    invalid, cut_off = report["warnings"]
+    assert "line 2 is not valid JSON" in invalid
+    assert f"line {len(good.splitlines()) + 4} is cut off" in cut_off
+
+
+def packed(head, piece, megabytes, tail=b""):
+    return gzip.compress(head) + gzip.compress(piece * (2**20 // len(piece))) * megabytes + gzip.compress(tail)
+
+
+BOMBS = {
+    "blank lines": (lambda: packed(b"", b"\n", 1024), "100,000 blank or nearly empty lines"),
+    "empty requests": (lambda: packed(b"", b'{"resourceSpans":[{}]}\nx\n', 1024), "100,000 blank or nearly empty"),
+    "empty requests on one line": (lambda: packed(b"", b"{}", 3, b"\n") * 300, "100,000 blank or nearly empty"),
+    "lines of spaces": (lambda: packed(b"", b" " * 9999 + b"\n", 1024), "200 times its size"),
+    "a wide line": (lambda: packed(b'{"resourceSpans":[', b"{},", 30, b"{}]}\n"), "200 times its size"),
+    "many wide lines": (lambda: packed(b'{"resourceSpans":[],"x":[', b"0,", 1, b"0]}\n") * 99, "20 values a byte"),
+    "a wide line, unpacked": (lambda: b'{"resourceSpans":[' + b"[]," * 10**7 + b"[]]}\n", "2,000,000 values"),
+    "endless indented JSON": (lambda: packed(b"{\n", b" \n", 1024), "32 MiB and 2,000,000 lines"),
+}
+
+
+@pytest.mark.parametrize("kind", BOMBS)
+def test_a_file_beyond_a_limit_is_refused_with_exit_code_2_and_spoils_a_gate(job, kind):
+    make, limit = BOMBS[kind]
+    assert lost(job) is None
+    (job / "bomb.jsonl").write_bytes(make())
+    result = call("report", job / "bomb.jsonl", "--fail-on", "any")
+    assert (result.returncode, limit in result.stderr) == (2, True), result.stderr
+    assert limit in lost(job)
+
+
+def test_a_gate_does_not_pass_a_run_that_lost_rare_events(job):
+    def gates():
+        return [call("report", job, *flags).returncode for flags in ([], ["--fail-on=stall"], ["--fail-on=straggler"])]
+
+    assert gates() == [0, 0, 1]
+    first(job).with_suffix(".5.jsonl").touch()
+    assert gates() == [0, 2, 1]
+
+
+def test_a_line_that_does_not_fit_in_memory_is_unusable_input_and_no_finding(tmp_path):
+    nest = b'{"":' * 20 + b"0" + b"}" * 20 + b","
+    (tmp_path / "wide.jsonl").write_bytes(b'{"resourceSpans":[' + nest * 90_000 + b"{}]}\n")
+    result = subprocess.run(
+        [*PROGRAM, "report", tmp_path, "--fail-on", "any"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (150 * 2**20,) * 2),
+        env=environment(),
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert (result.returncode, "not enough memory to read line 1" in result.stderr) == (2, True), result.stderr
+
+
+def test_a_gap_spoils_a_gate_unless_rare_events_were_kept_apart(tmp_path):
+    (writer,) = data_parallel(tmp_path, 1, 5)
+    for path in (writer.metrics, writer.traces):
+        assert lost(tmp_path) is None
+        path.with_suffix(".5.jsonl").touch()
+    assert "traces.5.jsonl: the segments just before it are gone, with any compiles" in lost(tmp_path)
+    writer.traces.with_suffix(".rare.jsonl").touch()
+    assert lost(tmp_path) is None
+    writer.traces.with_suffix(".rare.2.jsonl").touch()
+    assert "traces.rare.2.jsonl" in lost(tmp_path)
+
+
+def test_rare_spans_that_the_job_could_not_write_spoil_a_gate(tmp_path):
+    (writer,) = data_parallel(tmp_path, 1, 5)
+    writer.point(names.DROPPED, 7, {names.DROP_REASON: "export_failed"})
+    assert lost(tmp_path) is None
+    writer.point(names.DROPPED, 2, {names.DROP_REASON: "rare_spans_lost"})
+    assert lost(tmp_path).startswith("the files lack 2 spans")
+
+
+def test_small_files_that_come_and_go_are_read_while_they_last_and_cause_no_warning(tmp_path):
+    line = b'{"resourceSpans":[]}'
+    contents = {"status": line + b" " * 900 + b"\n", "held": line + b"\n" + b" " * 900, "exit": line, "new.status": b""}
+    for name, data in contents.items():
+        (tmp_path / f"job.{name}.json").write_bytes(data)
+    found, warnings = files.find_files([tmp_path]), []
+
+    def read():
+        return [request.path.name for request in files.read_requests(found, warnings.append, lambda size: None)]
+
+    assert read() == ["job.exit.json", "job.held.json", "job.status.json"]
+    (tmp_path / "job.status.json").unlink()
+    (tmp_path / "job.held.json").write_bytes(b"")
+    assert (read(), warnings, files.total_bytes(found)) == (["job.exit.json"], [], len(line))
+    assert files.find_files(found) == found[:2]
 
 
 def places(node):

@@ -9,7 +9,7 @@ import pytest
 from command_line import PROGRAM, call, environment
 from synthetic import Writer, data_parallel
 
-from otel_torch import _names as names
+from otel_torch._schema import names
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from harness import CASES, free_port, line_of
 from stack.servers import Servers
 from telemetry import Telemetry
 
-pytestmark = pytest.mark.serial
+pytestmark = [pytest.mark.serial, pytest.mark.warm]
 
 # Importing torch costs more than all the training, so one pair of ranks records several jobs in turn.
 FIVE_JOBS = """
@@ -62,12 +62,12 @@ dist.destroy_process_group()
 
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
-    return harness.run(tmp_path_factory.mktemp("jobs"), FIVE_JOBS, ranks=2).directory
+    return harness.run(tmp_path_factory.mktemp("jobs"), FIVE_JOBS, ranks=2, warm=True).directory
 
 
 @pytest.fixture(scope="module")
 def at_the_limit(tmp_path_factory):
-    return harness.run(tmp_path_factory.mktemp("limit"), CASES / "recompile_limit_eager.py").directory
+    return harness.run(tmp_path_factory.mktemp("limit"), CASES / "recompile_limit_eager.py", warm=True).directory
 
 
 def test_a_healthy_run_is_called_healthy(jobs):
@@ -152,6 +152,8 @@ def test_the_demos_two_mistakes_are_found_at_their_lines(tmp_path):
     assert found["graph_break"]["line"] == line_of(script, "Breaks the graph.")
     assert found["recompile"]["summary"].startswith("1 shape change of `features` in `Classifier.forward` caused 2 ")
     assert found["recompile"]["after_warmup"] == 2
+    sources = found["recompile"]["fix"]["env"]["TORCH_COMPILE_DYNAMIC_SOURCES"]
+    assert sources.replace(":0", "") == "L['features'],L['hidden']"
 
 
 @pytest.mark.stack

@@ -2,16 +2,12 @@
 
 import contextlib
 import gzip
-import ssl
-import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import json
 
 import pytest
 from command_line import call
 from harness import free_port
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2
-from receiver import GrpcReceiver, Receiver
+from receiver import GrpcReceiver, Receiver, accept, partial_success, self_signed, server
 from synthetic import Writer, data_parallel
 from telemetry import Telemetry
 
@@ -23,38 +19,6 @@ def job(tmp_path):
     (tmp_path / "job").mkdir()
     data_parallel(tmp_path / "job", 2, 3)
     return tmp_path / "job"
-
-
-@contextlib.contextmanager
-def server(answer, tls=None):
-    """`answer(path, number)` gives the status, headers and body. Yields the URL and the requests so far."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            seen.append((self.path, self.headers, self.rfile.read(int(self.headers["Content-Length"]))))
-            status, headers, body = answer(self.path, len(seen))
-            self.send_response(status)
-            for name, value in headers.items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *arguments):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as listener:
-        if tls:
-            listener.socket = tls.wrap_socket(listener.socket, server_side=True)
-        threading.Thread(target=listener.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield f"http{'s' if tls else ''}://127.0.0.1:{listener.server_port}", seen
-        finally:
-            listener.shutdown()
-
-
-def accept(path, number):
-    return 200, {}, b""
 
 
 @pytest.mark.parametrize(("kind", "protocol"), [(Receiver, "http/protobuf"), (GrpcReceiver, "grpc")])
@@ -71,6 +35,17 @@ def test_every_span_and_point_arrives_unchanged(job, kind, protocol):
     assert {headers["api-key"] for headers in receiver.headers} == {"s3cret"}
     assert result.stdout.startswith("Sent 34 spans to ")
     assert " and 6 metric points to " in result.stdout
+
+
+def test_an_indented_request_of_another_library_is_sent(tmp_path, receiver):
+    span = {"traceId": "AB" * 16, "spanId": "CD" * 8, "name": "checkout", "kind": 2}
+    span |= {"startTimeUnixNano": "1700000000000000000", "endTimeUnixNano": "1700000002000000000"}
+    scope = {"scope": {"name": "shop"}, "spans": [span]}
+    resource = {"attributes": [{"key": "service.name", "value": {"stringValue": "shop"}}]}
+    request = {"resourceSpans": [{"resource": resource, "scopeSpans": [scope]}]}
+    (tmp_path / "trace.json").write_text(json.dumps(request, indent=2))
+    assert call("send", tmp_path, "--endpoint", receiver.url).returncode == 0
+    assert [(each.name, each.id, each.seconds) for each in receiver.telemetry.spans] == [("checkout", "cd" * 8, 2)]
 
 
 def test_a_request_too_large_for_grpc_is_split(tmp_path):
@@ -116,10 +91,7 @@ def test_a_busy_server_is_tried_again_but_not_for_ever(job, monkeypatch):
 
 
 def test_rejected_spans_are_counted_and_fail_the_command(job):
-    partly = trace_service_pb2.ExportTraceServiceResponse(
-        partial_success={"rejected_spans": 2, "error_message": "too old"}
-    )
-    with server(lambda path, number: (200, {}, partly.SerializeToString())) as (url, _):
+    with server(lambda path, number: (200, {}, partial_success(2, "too old"))) as (url, _):
         result = call("send", job, "--endpoint", url, "--only", "traces")
     assert (result.returncode, "rejected 4 spans: too old" in result.stderr) == (1, True)
     assert result.stdout.startswith("Sent 30 spans")
@@ -159,11 +131,7 @@ def test_an_endpoint_that_is_no_url_is_refused_before_anything_is_read(tmp_path,
 
 
 def test_tls_trusts_only_the_named_certificate_and_gzip_is_used_on_request(job, tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls, certificate, _ = self_signed(tmp_path)
     with server(accept, tls) as (url, seen):
         assert "OTEL_EXPORTER_OTLP_CERTIFICATE" in call("send", job, "--endpoint", url).stderr
         assert seen == []

@@ -1,4 +1,4 @@
-"""Remakes the pictures of Jaeger in docs/images: `make screenshots`.
+"""Remakes the pictures in docs/images: `make screenshots`.
 
 Jaeger 2 built from its Go module has no web page, and conda-forge's jaeger-all-in-one has the page but no
 OTLP. So the page comes from the one, and its API calls are answered by the other.
@@ -14,6 +14,12 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from harness import ROOT, eventually, free_port, run
 from playwright.sync_api import sync_playwright
 from stack.servers import CACHE, Stack, program
+
+FAILURE = """
+labels = {"cat": 0, "dog": 1}
+target = labels["Dog" if dist.get_rank() == 2 else "dog"]
+dist.barrier()
+"""
 
 
 def start_page_server(stack):
@@ -40,6 +46,21 @@ def start_page_server(stack):
     return url
 
 
+def shoot_the_report(page, folder):
+    """The straggler example, in which rank 2 then fails."""
+    script = (ROOT / "examples/straggler.py").read_text().replace("dist.destroy_process_group()\n", FAILURE)
+    job = run(folder, script, ranks=3, torchrun=True, code=1, messages=None)
+    path = folder / "report.html"
+    subprocess.run([sys.executable, "-m", "otel_torch", "report", job.directory, "--html", path], check=True)
+    path.write_text(path.read_text().replace(f"{folder}/", ""))
+    page.set_viewport_size({"width": 1280, "height": 1150})
+    page.goto(path.as_uri())
+    page.get_by_role("button", name="Show on timeline").last.click()
+    page.evaluate("window.scrollTo(0, 0)")
+    page.wait_for_timeout(1000)
+    page.screenshot(path=ROOT / "docs/images/report.png")
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder, Stack(folder) as stack, sync_playwright() as playwright:
         url = start_page_server(stack)
@@ -53,7 +74,8 @@ def main():
         page.route("**/api/**", lambda r: r.fulfill(response=r.fetch(url=r.request.url.replace(url, stack.jaeger))))
 
         def shoot(name, service, step, height, expand=None):
-            (trace,) = eventually(lambda: stack.traces(service, tags=f'{{"pytorch.step.number": "{step}"}}'))
+            found = eventually(lambda: stack.traces(service, tags=f'{{"pytorch.step.number": "{step}"}}'))
+            trace = max(found, key=lambda trace: len(trace["spans"]))  # A profile or an exit may have that number too.
             page.set_viewport_size({"width": 1400, "height": height})
             page.goto(f"{url}/trace/{trace['traceID']}?uiEmbed=v0&uiTimelineHideMinimap=1")
             page.wait_for_selector(".span-name")
@@ -72,6 +94,7 @@ def main():
         shoot("startup.png", "train.py", 0, 900)
         shoot("recompile.png", "train.py", 16, 900, expand="dynamo forward")
         shoot("straggler.png", "straggler.py", 4, 440)
+        shoot_the_report(page, Path(folder, "report"))
 
 
 if __name__ == "__main__":

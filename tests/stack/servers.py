@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 from pathlib import Path
 from urllib.parse import urlencode
@@ -12,11 +13,12 @@ import yaml
 from harness import ROOT, environment, eventually, free_port
 
 CACHE = Path(os.environ.get("CACHE_DIR") or Path.home() / ".cache" / "otel-torch")
+FULL, FLEET = "collector-config.yaml", "collector-fleet.yaml"
 
 
 def program(name):
     path = shutil.which(name, path=os.pathsep.join([str(CACHE / "bin"), str(CACHE / "conda/bin"), os.environ["PATH"]]))
-    assert path, f"{name} is missing: see docs/development.md"
+    assert path, f"{name} is missing: see CONTRIBUTING.md"
     return path
 
 
@@ -28,7 +30,11 @@ def get(url, **query):
 class Servers:
     def __init__(self, folder):
         self.folder = Path(folder)
+        self.folder.mkdir(exist_ok=True)
         self._processes = []
+        # Bound and never listening: where traces go when a test has no Jaeger.
+        self._nowhere = socket.socket()
+        self._nowhere.bind(("127.0.0.1", 0))
 
     def start(self, name, *arguments, ready, **env):
         log = self.folder / f"{name}.log"
@@ -46,20 +52,42 @@ class Servers:
                 return False
 
         eventually(answers)
+        return process
 
-    def start_collector(self, *configs, jaeger="http://127.0.0.1:1"):
-        """Runs the committed file, with `configs` merged over it. Sets the three addresses that it serves."""
+    def start_collector(self, *configs, main=FULL, jaeger=None):
+        """Runs a committed file, with `configs` merged over it. Sets the three addresses that it serves."""
         http, grpc, metrics = (f"127.0.0.1:{free_port()}" for _ in range(3))
         self.otlp_http, self.otlp_grpc, self.metrics = f"http://{http}", f"http://{grpc}", metrics
-        self.start(
+        return self.start(
             "otelcol",
-            *(f"--config={path}" for path in (ROOT / "collector-config.yaml", *configs)),
+            *(f"--config={path}" for path in (ROOT / main, *configs)),
             ready=f"http://{metrics}/metrics",
             OTLP_HTTP_ADDRESS=http,
             OTLP_GRPC_ADDRESS=grpc,
             PROMETHEUS_ADDRESS=metrics,
-            JAEGER_ENDPOINT=jaeger,
+            JAEGER_ENDPOINT=jaeger or f"http://127.0.0.1:{self._nowhere.getsockname()[1]}",
         )
+
+    def start_prometheus(self, main="prometheus.yaml", every="1s"):
+        """Scrapes the Collector. With `every` None, as often as the committed file says."""
+        config = yaml.safe_load((ROOT / "deploy" / main).read_text())
+        if every:
+            config["global"] = {"scrape_interval": every, "evaluation_interval": every}
+        config["rule_files"] = [str(ROOT / "deploy" / name) for name in config["rule_files"]]
+        config["scrape_configs"][0]["static_configs"] = [{"targets": [self.metrics]}]
+        (self.folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+        address = f"127.0.0.1:{free_port()}"
+        self.prometheus = f"http://{address}"
+        return self.start(
+            "prometheus",
+            f"--config.file={self.folder / 'prometheus.yaml'}",
+            f"--storage.tsdb.path={self.folder / 'prometheus'}",
+            f"--web.listen-address={address}",
+            ready=f"{self.prometheus}/-/ready",
+        )
+
+    def query(self, promql):
+        return json.loads(get(f"{self.prometheus}/api/v1/query", query=promql))["data"]["result"]
 
     def post_traces(self, line):
         urlopen(Request(f"{self.otlp_http}/v1/traces", line, {"Content-Type": "application/json"}), timeout=30).close()
@@ -71,13 +99,14 @@ class Servers:
         for process in reversed(self._processes):
             process.kill()
             process.wait()
+        self._nowhere.close()
 
 
 class Stack(Servers):
     def __enter__(self):
         try:
             self.start_collector(jaeger=self._start_jaeger())
-            self._start_prometheus()
+            self.start_prometheus()
         except BaseException:
             self.__exit__()
             raise
@@ -86,30 +115,10 @@ class Stack(Servers):
     def traces(self, service, **query):
         return json.loads(get(f"{self.jaeger}/api/traces", service=service, limit=1000, **query))["data"] or []
 
-    def query(self, promql):
-        return json.loads(get(f"{self.prometheus}/api/v1/query", query=promql))["data"]["result"]
-
     def _start_jaeger(self):
         otlp, query, grpc = (f"127.0.0.1:{free_port()}" for _ in range(3))
         self.jaeger = f"http://{query}"
         addresses = {"JAEGER_OTLP_ADDRESS": otlp, "JAEGER_UI_ADDRESS": query, "JAEGER_GRPC_ADDRESS": grpc}
-        self.start(
-            "jaeger", f"--config={ROOT / 'deploy/jaeger.yaml'}", ready=f"{self.jaeger}/api/services", **addresses
-        )
+        config = f"--config={ROOT / 'deploy/jaeger.yaml'}"
+        self.start("jaeger", config, ready=f"{self.jaeger}/api/services", TMPDIR=self.folder, **addresses)
         return f"http://{otlp}"
-
-    def _start_prometheus(self):
-        config = yaml.safe_load((ROOT / "deploy/prometheus.yaml").read_text())
-        config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-        config["rule_files"] = [str(ROOT / "deploy" / name) for name in config["rule_files"]]
-        config["scrape_configs"][0]["static_configs"] = [{"targets": [self.metrics]}]
-        (self.folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
-        address = f"127.0.0.1:{free_port()}"
-        self.prometheus = f"http://{address}"
-        self.start(
-            "prometheus",
-            f"--config.file={self.folder / 'prometheus.yaml'}",
-            f"--storage.tsdb.path={self.folder / 'prometheus'}",
-            f"--web.listen-address={address}",
-            ready=f"{self.prometheus}/-/ready",
-        )

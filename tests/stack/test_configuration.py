@@ -23,7 +23,7 @@ def test_the_docs_have_no_snippet_that_is_not_tried_here():
 
 
 def test_every_default_address_is_loopback():
-    for name in ("collector-config.yaml", "deploy/jaeger.yaml"):
+    for name in ("collector-config.yaml", "collector-fleet.yaml", "deploy/jaeger.yaml"):
         endpoints = re.findall(r"endpoint: (.*)", (ROOT / name).read_text())
         assert len(endpoints) >= 3
         assert all(re.fullmatch(r"\$\{env:\w+:-(http://)?127\.0\.0\.1:\d+\}", each) for each in endpoints)
@@ -44,7 +44,7 @@ def test_compose_pins_its_images_publishes_on_loopback_and_mounts_files_that_exi
 
 
 SCRIPT = """
-import contextlib, time, torch, otel_torch
+import contextlib, threading, time, torch, otel_torch
 def fail(graph, inputs):
     raise RuntimeError("hunter2")
 def function(x, text):
@@ -54,6 +54,9 @@ for text in ("hunter2", "other"):
     torch.compile(function, backend="eager")(torch.ones(1), text)
 with contextlib.suppress(Exception):
     torch.compile(lambda x: x * 2, backend=fail)(torch.ones(1))
+thread = threading.Thread(target=fail, args=(None, None))
+thread.start()
+thread.join()
 optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
 for _ in range(400):
     optimizer.step()
@@ -78,7 +81,7 @@ def through(snippet, sent, folder):
         servers.start_collector(folder / "snippet.yaml", folder / "tap.yaml")
         for line in next(sent.directory.glob("*.traces.jsonl")).read_bytes().splitlines():
             servers.post_traces(line)
-        eventually(lambda: Telemetry.from_folder(output.parent).named("recovered"))
+        eventually(lambda: Telemetry.from_folder(output.parent).named("exit"))
     return Telemetry.from_folder(output.parent), output.read_text()
 
 
@@ -93,6 +96,8 @@ def test_the_sample_snippet_thins_routine_steps_and_keeps_the_rest(sent, tmp_pat
     assert 5 < len(telemetry.named("step")) < 120
     assert len(telemetry.compiles()) == len(sent.telemetry.compiles())
     assert len(telemetry.named("stall")) == len(telemetry.named("startup")) == 1
+    for name in ("recovered", "thread failed", "profile"):
+        assert len(telemetry.named(name)) == len(sent.telemetry.named(name)) > 0
 
 
 def test_the_redact_snippet_removes_the_secret(sent, tmp_path):

@@ -59,3 +59,29 @@ def test_jaeger_shows_the_late_rank_and_the_waiting_ones_in_one_trace(stack, run
     counts = stack.query('pytorch_step_duration_seconds_count{job="straggler.py"}')
     assert sorted(series["metric"]["pytorch_rank"] for series in counts) == ["0", "1", "2"]
     assert len({series["metric"]["pytorch_job_id"] for series in counts}) == 1
+
+
+def test_jaeger_finds_a_crash_by_the_error_tag(stack, run):
+    script = """
+    import torch
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    for step in range(5):
+        if step == 3:
+            raise ValueError("the loss is nan")  # raises
+        optimizer.step()
+    """
+    export = {"OTEL_TORCH_DIR": None, "OTEL_EXPORTER_OTLP_ENDPOINT": stack.otlp_http, "OTEL_SERVICE_NAME": "endings"}
+    job = run(script, code=1, **export)
+    eventually(lambda: stack.traces("endings", operation="exit") and stack.traces("endings", operation="step"))
+
+    (trace,) = stack.traces("endings", tags='{"error": "true"}')
+    (span,) = trace["spans"]
+    assert span["operationName"] == "exit"
+    expected = {
+        "error.type": "ValueError",
+        "exception.message": "the loss is nan",
+        "code.line.number": job.line("raises"),
+        "pytorch.step.number": 3,
+        "process.exit.code": 1,
+    }
+    assert expected.items() <= tags(span).items()

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from opentelemetry.trace import SpanContext
 
+from otel_torch._base.threads import ident
+
 OWN_SPANS = 8
 SLOWEST_NAMED = 10
 GAP = 10**9
@@ -39,7 +41,7 @@ class Bursts:
         self._over: list[Burst] = []
 
     def kernel_began(self, compile_id: str | None, now: int) -> Burst:
-        thread = threading.get_ident()
+        thread = ident()
         with self._lock:
             burst = self._open.get(thread)
             if burst is None or burst.compile_id != compile_id or now - burst.last_end > GAP:

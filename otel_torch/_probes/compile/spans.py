@@ -5,18 +5,18 @@ import time
 from opentelemetry import context, trace
 from opentelemetry.trace import SpanContext
 
-from otel_torch import _names as names
+from otel_torch._base.text import MAX_NAME, clean, error_message
 from otel_torch._probes.compile import describe
 from otel_torch._probes.compile.bursts import OWN_SPANS, Burst, Bursts
 from otel_torch._probes.compile.state import Compile, Forward, Forwards
+from otel_torch._schema import names
+from otel_torch._schema.names import Cache, CompileOutcome, Trigger
+from otel_torch._signals.activity import Lease
 from otel_torch._signals.hub import Hub
 from otel_torch._signals.metrics import Labels, Value
 from otel_torch._signals.spans import is_suppressed
-from otel_torch._text import MAX_NAME, clean, error_message
 from otel_torch._torch import compile_facts as facts
 
-DYNAMO = "DYNAMO"
-AUTOTUNING = "TRITON_AUTOTUNING"
 MAX_CHILDREN = 96
 MAX_MESSAGE = 1024
 
@@ -30,9 +30,11 @@ class CompileSpans:
         self._bursts = Bursts()
         self._open: dict[str, set[Compile]] = {}
 
+    def lease(self, compile_id: str | None) -> Lease:
+        return self._hub.activity.take_lease(self._hub.config.compile_lease, names.COMPILE_LEASE, compile_id or "")
+
     def begin(self, compile: Compile) -> None:
-        hub = self._hub
-        compile.lease = hub.activity.take_lease(hub.config.compile_lease, "compile", compile.compile_id or "")
+        compile.lease = self.lease(compile.compile_id)
         outer = context.get_value(_OUTER)
         if isinstance(outer, Compile) and not outer.ended:
             outer.suppressed.append(None)
@@ -67,19 +69,34 @@ class CompileSpans:
             burst.last_end, burst.tuning = now, False
         while compile.phases:
             self.end_phase(compile, now)
-        failure = error if outcome == "failed" else None
+        failure = error if outcome == CompileOutcome.FAILED else None
+        cache = describe.cache_state(compile.cache_events)
         attributes = {
             names.COMPILE_OUTCOME: outcome,
             names.COMPILE_SUPPRESSED_COUNT: len(compile.suppressed),
             names.COMPILE_RESTART_COUNT: len(compile.attempts) - 1 if compile.attempts else None,
             names.COMPILE_TIME_BEFORE_RESTART: restart_time,
-            names.COMPILE_CACHE: describe.cache_state(compile.cache_events),
+            names.COMPILE_CACHE: cache,
+            **(compile.bypass if cache == Cache.BYPASS else {}),
             names.ERROR_TYPE: None if failure is None else type(failure).__qualname__,
             **describe.record_attributes(record, hub.config.redact),
         }
+        # The names of sources hold the keys of the job's dictionaries.
+        if record.recompile_reason and compile.difference and not hub.config.redact:
+            attributes |= describe.difference_attributes(compile.difference)
         message = None if failure is None else "" if hub.config.redact else error_message(failure, MAX_MESSAGE)
         hub.scopes.closed(compile.span.get_span_context(), now)
         hub.spans.end(compile.span, now, attributes, message)
+
+    def end_unfinished(self) -> None:
+        """The process ends during a compile. Its finished phases have left already, and need their parents."""
+        now = time.time_ns()
+        for compile in [compile for compiles in self._open.copy().values() for compile in compiles.copy()]:
+            # The compiling thread may still be running, and must find nothing left to end.
+            phases, compile.phases = compile.phases, []
+            span, compile.span = compile.span, trace.INVALID_SPAN
+            for each in (*(phase for _, phase in reversed(phases)), span):
+                self._hub.spans.end(each, now)
 
     def begin_phase(self, compile: Compile, name: str, now: int) -> None:
         if parent := self._parent_of_child(compile):
@@ -98,14 +115,16 @@ class CompileSpans:
         self._hub.metrics.add(names.GRAPH_BREAKS, 1, _function_label(attributes.get(names.CODE_FUNCTION)))
         if self._parent_of_child(compile):
             now, attributes[names.COMPILE_ID] = time.time_ns(), compile.compile_id
-            self._hub.spans.emit("graph_break", compile.span.get_span_context(), now, now, attributes)
+            self._hub.spans.emit(names.BREAK_SPAN.name, compile.span.get_span_context(), now, now, attributes)
 
     def report_bursts(self, everything: bool) -> None:
         for burst in self._bursts.take_finished(time.time_ns(), everything):
             forward = self._forwards.find(None, burst.compile_id)
-            merged = Compile(AUTOTUNING, burst.compile_id, burst.merged_start, forward.subject if forward else None)
+            merged = Compile(
+                Trigger.AUTOTUNING, burst.compile_id, burst.merged_start, forward.subject if forward else None
+            )
             merged.attributes = {
-                names.COMPILE_OUTCOME: "compiled",
+                names.COMPILE_OUTCOME: CompileOutcome.COMPILED,
                 names.COMPILE_SUPPRESSED_COUNT: 0,
                 names.COMPILE_KERNEL_COUNT: burst.merged,
                 names.COMPILE_KERNELS: [kernel for _, kernel in burst.slowest] or None,
@@ -120,25 +139,37 @@ class CompileSpans:
 
     def _start_span(self, compile: Compile) -> bool:
         hub, key = self._hub, facts.compile_key()
-        forward = None if compile.trigger == DYNAMO else self._forwards.find(key, compile.compile_id)
+        forward = None if compile.trigger == Trigger.DYNAMO else self._forwards.find(key, compile.compile_id)
         compile.subject = compile.subject or (forward.subject if forward else None)
         burst: Burst | None = None
-        if compile.trigger == AUTOTUNING:
+        if compile.trigger == Trigger.AUTOTUNING and not compile.users_kernel:
             burst = compile.burst = self._bursts.kernel_began(compile.compile_id, compile.start)
             compile.attributes[names.COMPILE_KERNEL_COUNT] = 1
             compile.attributes[names.COMPILE_KERNELS] = [compile.kernel] if compile.kernel else None
             if burst.kernels > OWN_SPANS:
                 return False
-        current = trace.get_current_span().get_span_context()
-        parent, step = hub.timeline.place_compile(current if current.is_valid else None)
+        parent, step = self._place()
         if burst is not None:
             burst.parent = parent
         compile.span = self._span(compile, parent, forward.context if forward else None, step)
         span_context = compile.span.get_span_context()
         hub.scopes.opened(span_context, compile.start)
-        if compile.trigger == DYNAMO and compile.compile_id:
+        if compile.trigger == Trigger.DYNAMO and compile.compile_id:
             self._forwards.add(key, compile.compile_id, Forward(compile.subject, span_context))
         return span_context.is_valid
+
+    def _place(self) -> tuple[SpanContext | None, SpanContext | None]:
+        """The parent of a compile that starts now, and the step to link to if that is not the parent."""
+        current = trace.get_current_span().get_span_context()
+        # A span that is not sampled is never exported. Under it the compile would be lost, or be an orphan.
+        parent, step = self._hub.timeline.place_compile(current if _is_sampled(current) else None)
+        if parent is None or _is_sampled(parent):
+            return parent, step
+        if _is_sampled(step):
+            return step, None
+        # Where the sampler drops the compile along with its parent, as the default one does, that was asked for.
+        child = self._hub.spans.reserve(Trigger.DYNAMO.lower(), (parent.trace_id, parent.span_id), parent)
+        return (None if _is_sampled(child) else parent), None
 
     def _span(self, compile: Compile, parent: SpanContext | None, *links: SpanContext | None) -> trace.Span:
         name = compile.trigger.lower() + (f" {compile.subject.line.function}" if compile.subject else "")
@@ -151,13 +182,14 @@ class CompileSpans:
         return self._hub.spans.start(name, parent, compile.start, attributes, links)
 
     def _parent_of_child(self, compile: Compile) -> SpanContext | None:
-        if self._hub.config.detail == "basic" or not compile.span.is_recording():
+        if self._hub.config.detail == "basic" or not _is_sampled(compile.span.get_span_context()):
             return None
         compile.children += 1
         if compile.children > MAX_CHILDREN:
-            self._hub.metrics.drop("compile_children")
+            self._hub.metrics.drop(names.Drop.COMPILE_CHILDREN)
             return None
-        return (compile.phases[-1][1] if compile.phases else compile.span).get_span_context()
+        phases = (span.get_span_context() for _, span in reversed(compile.phases))
+        return next(filter(_is_sampled, phases), compile.span.get_span_context())
 
     def _count(
         self, compile: Compile, outcome: str, record: facts.Record, seconds: float, restart_time: float | None
@@ -166,10 +198,14 @@ class CompileSpans:
         labels = ((names.COMPILE_TRIGGER, compile.trigger), (names.COMPILE_OUTCOME, outcome))
         metrics.observe(names.COMPILE_DURATION, [seconds], labels)
         function = _function_label(compile.subject.line.function if compile.subject else None)
-        if record.recompile_reason and outcome != "recompile_limit":
+        if record.recompile_reason and outcome != CompileOutcome.RECOMPILE_LIMIT:
             metrics.add(names.RECOMPILES, 1, function)
         if restart_time:
             metrics.add(names.RESTART_TIME, restart_time, function)
+
+
+def _is_sampled(span: SpanContext | None) -> bool:
+    return span is not None and span.is_valid and span.trace_flags.sampled
 
 
 def _function_label(function: str | None) -> Labels:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from opentelemetry.trace import INVALID_SPAN, Span, SpanContext
 
+from otel_torch._base.text import Attributes
 from otel_torch._probes.compile.bursts import Burst
 from otel_torch._signals.activity import Lease
-from otel_torch._text import Attributes
 from otel_torch._torch.compile_facts import DynamoFrame, GraphBreak, Subject
+from otel_torch._torch.compile_inputs import Difference
 
 MAX_FORWARDS = 4096
 
@@ -32,12 +33,15 @@ class Compile:
     event: str | None = None  # The timed event that stands in for a callback.
     burst: Burst | None = None
     kernel: str | None = None
+    users_kernel: bool = False  # Each of its tunings has a span, with its own line and key.
     attributes: Attributes = field(default_factory=dict)
     suppressed: list[None] = field(default_factory=list)  # Other threads append too.
     phases: list[tuple[str, Span]] = field(default_factory=list)
     children: int = 0
     attempts: list[int] = field(default_factory=list)
     cache_events: set[tuple[str, str]] = field(default_factory=set)
+    bypass: Attributes = field(default_factory=dict)  # Why a cache could not be used.
+    difference: Difference | None = None
     breaks: set[tuple[tuple[str, int], ...]] = field(default_factory=set)
 
 

@@ -6,12 +6,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
 
-from otel_torch.report import wording
+from otel_torch._base import wording
+from otel_torch.report.job import Job
 from otel_torch.report.process import Process
-from otel_torch.report.recording import Job
-
-# Where two findings cost the same, as when one compile is both a stall and a recompile, the earlier kind goes first.
-KINDS = ("stall", "recompile_limit", "straggler", "recompile", "slow_wait", "graph_break", "eager_fallback")
 
 NO_SPANS = "Only the metrics show this. For the line and the reason, keep the traces too, at normal detail."
 
@@ -35,13 +32,24 @@ class Finding:
     evidence: str | None = None
     job: str | None = None
     attempt: int | None = None
+    fix: dict[str, dict[str, str]] | None = None  # Where variables alone cure it: {"env": {NAME: VALUE}}.
+    victims: tuple[int, ...] | None = None  # The ranks that a crash took down.
+    figures: dict[str, float] | None = None  # The numbers in the summary, for programs.
+    accepted: bool = False  # Whether the user has listed it. It then fails no gate.
+    actionable: bool = True  # False if the user can do nothing about it. It then fails no gate.
+    span_id: str | None = None  # The span that shows it best. The page leads there.
 
     @property
-    def order(self) -> tuple[float, int]:
-        return -round(self.seconds, 6), KINDS.index(self.kind)
+    def order(self) -> tuple[int, float, int]:
+        """Sorts the gravest first, and then the costliest."""
+        from otel_torch.report.rules import rank_of  # The rules import this module.
+
+        return rank_of(self)
 
     def as_json(self) -> dict[str, Any]:
-        fields = asdict(self) | {"seconds": round(self.seconds, 6)}
+        fields = asdict(self) | {"seconds": round(self.seconds, 6), "span_id": None}
+        fields["actionable"] = None if self.actionable else False
+        fields["accepted"] = self.accepted or None
         return {key: value for key, value in fields.items() if value is not None}
 
 
@@ -57,3 +65,12 @@ def once_per_job(job: Job, find: Callable[[Process], Iterable[tuple[K, Finding]]
         if 0 < len(ranks) < len(job.ranks):
             worst = replace(worst, summary=f"On {wording.ranks(ranks)}: {worst.summary}", rank=rank)
         yield replace(worst, ranks=ranks or None)
+
+
+def __getattr__(name: str) -> tuple[str, ...]:
+    """Programs import `KINDS` from here. It follows from the rules, which import this module."""
+    if name != "KINDS":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from otel_torch.report.rules import KINDS
+
+    return KINDS

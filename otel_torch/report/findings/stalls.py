@@ -4,25 +4,74 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from otel_torch import _names as names
-from otel_torch.report import wording
+from otel_torch._base import wording
+from otel_torch._schema import names
+from otel_torch._schema.names import Pattern, StallKind
+from otel_torch.report.endings import Ending
 from otel_torch.report.findings.finding import NO_SPANS, Finding
+from otel_torch.report.job import Job
 from otel_torch.report.otlp import Span
-from otel_torch.report.recording import Job
 
 _ADVICE = {
-    "missing_ranks": "Make every rank issue the same collectives. If ranks have different numbers of batches, even "
-    "them out or use DDP's join(). If the pause is meant, as for a checkpoint, wrap it in otel_torch.lease().",
-    "mismatch": "Make every rank call the same collective, with the same sizes and dtype, in the same order. Look "
-    "for a branch on the rank or on the data.",
-    "compiling": "Give all ranks the same shapes, so that they compile together, or warm up every shape before "
-    "training. Until then, keep the process group's timeout above the longest compile.",
-    "open_wait": "Find what should end this wait: a rank that never started, a store that cannot be reached, or a "
-    "lock that a dead process holds.",
-    "lease_expired": "The work took longer than its lease. If that is normal, give otel_torch.lease() more time, "
-    "or raise OTEL_TORCH_COMPILE_LEASE for a compile.",
+    StallKind.MISSING_RANKS: (
+        "Make every rank issue the same collectives. If ranks have different numbers of batches, even them out or use "
+        "DDP's join(). If the pause is meant, as for a checkpoint, wrap it in otel_torch.lease()."
+    ),
+    StallKind.MISMATCH: (
+        "Make every rank call the same collective, with the same sizes and dtype, in the same order. Look for a branch "
+        "on the rank or on the data."
+    ),
+    StallKind.COMPILING: (
+        "Give all ranks the same shapes, so that they compile together, or warm up every shape before training. Until "
+        "then, keep the process group's timeout above the longest compile."
+    ),
+    StallKind.DEVICE: (
+        "The line only waits: the kernel was launched before it. Run with CUDA_LAUNCH_BLOCKING=1 to get the line that "
+        "launches it, and check the card with `nvidia-smi -q`."
+    ),
+    StallKind.BUSY: (
+        "The other ranks stand idle meanwhile. Share this work among them, or do it before the job. If the pause is "
+        "meant, wrap it in otel_torch.lease(), and keep the process group's timeout above it."
+    ),
+    StallKind.OPEN_WAIT: (
+        "Find what should end this wait: a rank that never started, a store that cannot be reached, or a lock that a "
+        "dead process holds."
+    ),
+    StallKind.LEASE_EXPIRED: (
+        "The work took longer than its lease. If that is normal, give otel_torch.lease() more time, or raise "
+        "OTEL_TORCH_COMPILE_LEASE for a compile."
+    ),
+}
+_BY_PATTERN = {
+    Pattern.RAISED: (
+        "Mend that error. Keep collectives, such as a barrier, out of `finally` and `except`: the other ranks do not "
+        "get there, so the error stays hidden until a timeout."
+    ),
+    Pattern.GIL: (
+        "One call at this line did not return, and let no other thread run. Bound its input, as for a regular "
+        "expression that backtracks, or run it in a subprocess with a timeout. If it is meant to be long, wrap it in "
+        "otel_torch.lease()."
+    ),
+    Pattern.ENDLESS: (
+        "Look for a loop around this line that cannot end. If the work is meant to be that long, call "
+        "otel_torch.heartbeat() in it, or raise OTEL_TORCH_BUSY_TIMEOUTS."
+    ),
+    Pattern.ALL_SEND: (
+        "Each rank sends first, and a send waits for its recv. Let one side receive first, or use isend and irecv."
+    ),
+    Pattern.ALL_RECEIVE: "Each rank receives first, so nothing is sent. Let one side send first, or use irecv.",
+    Pattern.TAGS: "Give the send and its recv the same tag.",
+    Pattern.NETWORK: (
+        "Check that the hosts can reach each other: MASTER_ADDR, firewalls, and the network interface that "
+        "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME names."
+    ),
+    Pattern.LOCKS: (
+        "The thread waits for a lock that is never released: a deadlock. Take locks in the same order in every thread, "
+        "and hold none while you wait for another thread."
+    ),
+    Pattern.EXIT: "Tell this thread to stop at the end of the script, or start it with daemon=True.",
 }
 _NO_PROGRESS = (
     "Look at what this line waits for. If the pause is meant, as for evaluation or a checkpoint, wrap it in "
@@ -40,7 +89,7 @@ class Stall:
 
     @property
     def kind(self) -> str:
-        return str(self.span.attributes.get(names.STALL_KIND, "no_progress"))
+        return str(self.span.attributes.get(names.STALL_KIND, StallKind.NO_PROGRESS))
 
     @property
     def summary(self) -> str:
@@ -52,21 +101,71 @@ class Stall:
         return tuple(get(names.STALL_CULPRIT_RANKS) or get(names.STALL_SILENT_RANKS) or ())
 
     @property
+    def waiters(self) -> tuple[int, ...]:
+        return tuple(self.span.attributes.get(names.STALL_WAITING_RANKS, ()))
+
+    @property
+    def is_notice(self) -> bool:
+        return self.kind in names.NOTICES
+
+    @property
     def expected(self) -> bool:
-        """A pause under the user's own lease, or a long compile that kept nobody waiting."""
+        """A pause under the user's own lease, or long work that kept nobody waiting."""
         get = self.span.attributes.get
-        leased = get(names.LEASE_REASON, "compile") != "compile"
-        return self.kind == "compiling" and (leased or not get(names.STALL_WAITING_RANKS))
+        leased = get(names.LEASE_REASON, names.COMPILE_LEASE) != names.COMPILE_LEASE
+        return self.is_notice and (leased or not self.waiters)
 
 
 def stalls(job: Job) -> list[Stall]:
-    recoveries = {link: span for process in job.processes for span in process.recoveries for link in span.links}
+    recoveries = {
+        link: span for process in job.processes for span in process.spans(names.RECOVERED_SPAN) for link in span.links
+    }
     found = []
     for span in sorted((span for process in job.processes for span in process.stalls), key=lambda span: span.end):
         recovery = recoveries.get(span.span_id)
         seconds = max(span.seconds, recovery.seconds if recovery else 0.0, _compile_seconds(job, span))
         found.append(Stall(span, seconds, recovery is not None))
-    return found
+    found += (stall for ending in job.endings if (stall := _held(ending, found)))
+    return [_to_the_end(job, stall, found) for stall in found]
+
+
+def _to_the_end(job: Job, stall: Stall, found: list[Stall]) -> Stall:
+    """A hang that nothing shows to have ended lasted as long as the job did."""
+    later_step = any(
+        trace.step is not None and trace.step.start > stall.span.end
+        for process in job.processes
+        if stall.span in process.stalls
+        for trace in process.traces
+    )
+    overtaken = any(other.recovered and other.span.end > stall.span.end for other in found)
+    if stall.recovered or stall.is_notice or later_step or overtaken:
+        return stall
+    offset = next((process.clock_offset for process in job.processes if stall.span in process.stalls), 0)
+    return replace(stall, seconds=max(stall.seconds, min((job.end - stall.span.start + offset) / 1e9, job.seconds)))
+
+
+def _held(ending: Ending, found: list[Stall]) -> Stall | None:
+    """A call that has kept the GIL to the end. Only C could say so, in the process's status."""
+    status, rank = ending.status, ending.process.rank
+    if status is None or not status.attributes.get(names.STATUS_STUCK):
+        return None
+    if any(not stall.recovered and rank in stall.culprits for stall in found):
+        return None
+    get, held = status.attributes.get, status.attributes.get(names.STATUS_GIL_HELD, 0.0)
+    who = "this process" if rank is None else f"rank {rank}"
+    attributes = {
+        names.STALL_KIND: StallKind.NO_PROGRESS,
+        names.STALL_PATTERN: Pattern.GIL,
+        names.STALL_SUMMARY: f"{who} makes no progress: it is in one call that keeps the GIL",
+        names.STALL_CULPRIT_RANKS: () if rank is None else (rank,),
+        names.CODE_FILE: get(names.CODE_FILE),
+        names.CODE_LINE: get(names.CODE_LINE),
+    }
+    return Stall(replace(status, start=status.end - int(held * 1e9), attributes=attributes), held, recovered=False)
+
+
+def seconds_stalled(job: Job) -> float:
+    return _covered([stall for stall in stalls(job) if not stall.is_notice])
 
 
 def _compile_seconds(job: Job, stall: Span) -> float:
@@ -84,6 +183,11 @@ def _compile_seconds(job: Job, stall: Span) -> float:
 
 
 def find(job: Job) -> Iterator[Finding]:
+    """The watchdog found the job stuck, or ranks waited for one that was compiling or visibly busy.
+
+    `cause` is the kind of verdict. The cost is the stall's length, up to the recovery, the end of the compile, or
+    the end of the job. A pause under your own `lease()` is listed in the report, and is no finding.
+    """
     repeats: dict[object, list[Stall]] = {}
     for stall in stalls(job):
         if not stall.expected:
@@ -103,6 +207,7 @@ def find(job: Job) -> Iterator[Finding]:
             notes.append("The job went on afterwards.")
         waiting_at = get(names.STALL_WAITING_AT)
         evidence = [get(names.CODE_STACKTRACE, "").rstrip(), f"The others wait at {waiting_at}" if waiting_at else ""]
+        evidence += (f"Also {place}" for place in get(names.STALL_OTHER_PLACES, ()))
         yield Finding(
             "stall",
             " ".join(notes),
@@ -114,6 +219,7 @@ def find(job: Job) -> Iterator[Finding]:
             file=get(names.CODE_FILE),
             line=get(names.CODE_LINE),
             count=len(group),
+            span_id=longest.span.span_id,
             evidence="\n".join(filter(None, evidence)) or None,
         )
 
@@ -122,7 +228,8 @@ def _from_metrics(job: Job) -> Iterator[Finding]:
     verdicts: Counter[str] = Counter()
     for process in job.processes:
         verdicts.update({kind: int(n) for kind, n in process.by(names.STALLS, names.STALL_KIND).items() if n >= 1})
-    del verdicts["compiling"]
+    for notice in names.NOTICES:
+        del verdicts[notice]
     idle = max((age for process in job.processes for _, age in process.series(names.PROGRESS_AGE)), default=0.0)
     longest_step = max(process.histogram(names.STEP_DURATION).longest for process in job.processes)
     for kind, count in verdicts.items():
@@ -143,8 +250,12 @@ def _covered(group: list[Stall]) -> float:
 
 def _advice(stall: Stall) -> str:
     get = stall.span.attributes.get
+    if get(names.STALL_PATTERN) in _BY_PATTERN:
+        return _BY_PATTERN[get(names.STALL_PATTERN, "")]
+    if stall.kind == StallKind.BUSY:
+        return _ADVICE[stall.kind]
     if get(names.STALL_SILENT_RANKS) and set(stall.culprits) <= set(get(names.STALL_SILENT_RANKS, ())):
         return _SILENT
-    if get(names.STALL_ACTIVITY) == "dataloader":
+    if get(names.STALL_ACTIVITY) == names.Doing.DATALOADER:
         return _LOADER
     return _ADVICE.get(stall.kind, _NO_PROGRESS)

@@ -6,26 +6,27 @@ import re
 from collections.abc import Hashable, Iterator
 from statistics import median_low
 
-from otel_torch import _names as names
+from otel_torch._base.wording import counted, duration
+from otel_torch._schema import names
+from otel_torch._schema.waits import short_wait_name as short_name
 from otel_torch.report.findings.finding import Finding, once_per_job
 from otel_torch.report.histogram import Histogram
 from otel_torch.report.otlp import Span
 from otel_torch.report.process import Process
 from otel_torch.report.recording import Job
-from otel_torch.report.wording import counted, duration
 
 SLOW_SECONDS = 1.0
 # Ranks never finish importing at the same moment, so a short wait to form a group is no trouble.
 SLOW_RENDEZVOUS_SECONDS = 10.0
 INPUT_BOUND_SHARE = 1 / 3
 INPUT_BOUND_SECONDS = 5.0
+WORKERS_SECONDS = 2.0
+WORKERS_SHARE = 0.1
 INPUT_ADVICE = (
     "Raise the DataLoader's num_workers and prefetch_factor, set persistent_workers=True, or move slow decoding and "
     "remote reads out of __getitem__."
 )
 
-# These repeat a compile, or are open by design. deploy/alerts.yaml has the same pattern.
-NOT_A_WAIT = re.compile(r"compile|Scheduler\.|triton_autotuner|subproc_pool\.|filelock\.region")
 _RENDEZVOUS = re.compile("init_process_group|new_group")
 _ADVICE = (
     (
@@ -47,17 +48,21 @@ _OTHER = "Find the wait on the timeline (--html) to see what ran around it, and 
 
 
 def find(job: Job) -> Iterator[Finding]:
+    """The job waited long in one of torch's wait counters, or for its input.
+
+    A wait counts from `OTEL_TORCH_SLOW_WAIT`, but from 10 s if it is for a process group to form, or is still open when
+    the data ends. Waits inside other waits count once. `cause` is `input` if the median rank spends a third of its
+    step time, and 5 s in all, in the DataLoader; the line is then the dataset's. It is `worker_start` if starting and
+    stopping the loader's workers again takes 2 s and a tenth of the step time. The cost is the time waited.
+    """
     yield from once_per_job(job, _slow_waits)
+    yield from once_per_job(job, _workers_restart)
     yield from _input_bound(job)
-
-
-def short_name(counter: str) -> str:
-    return counter.removeprefix("pytorch.").removeprefix("wait_counter.")
 
 
 def _outermost_waits(process: Process) -> list[Span]:
     """Leaves out each wait that lies inside another, as the store's do inside init_process_group."""
-    waits = [span for span in process.waits if not NOT_A_WAIT.search(span.attributes[names.WAIT_NAME])]
+    waits = [span for span in process.waits if names.is_a_wait(span.attributes[names.WAIT_NAME])]
     groups = [span for span in process.setup if _RENDEZVOUS.search(span.name)]
     outermost: list[Span] = []
     for span in sorted(groups + waits, key=lambda span: (span.start, -span.end)):
@@ -97,7 +102,7 @@ def _slow_waits(process: Process) -> Iterator[tuple[Hashable, Finding]]:
     still_open = {
         counter: age
         for counter, age in process.by(names.WAIT_AGE, names.WAIT_NAME).items()
-        if age >= SLOW_RENDEZVOUS_SECONDS and not NOT_A_WAIT.search(counter)
+        if age >= SLOW_RENDEZVOUS_SECONDS and names.is_a_wait(counter)
     }
     if still_open and not process.stalls:
         counter = max(still_open, key=lambda name: still_open[name])
@@ -110,7 +115,7 @@ def _from_histograms(process: Process, explained: float) -> dict[str, list[float
     longest = {
         counter: histogram.longest
         for counter, histogram in process.by(names.WAIT_DURATION, names.WAIT_NAME).items()
-        if histogram.longest >= SLOW_SECONDS and not NOT_A_WAIT.search(counter)
+        if histogram.longest >= SLOW_SECONDS and names.is_a_wait(counter)
     }
     slow = {}
     if explained:
@@ -128,9 +133,55 @@ def _advice(counter: str) -> str:
     return next((advice for pattern, advice in _ADVICE if pattern.search(counter)), _OTHER)
 
 
+def _restarting_workers(process: Process) -> float:
+    """Time in starting and stopping workers between steps. Any loader has to do that once."""
+    spans = process.spans(names.WORKERS_SPAN)
+    began, ended = (
+        process.startup.end if process.startup else 0,
+        max((w.end for w in process.profile.windows), default=0),
+    )
+    outside = sum(span.seconds for span in spans if not began <= span.start < ended)
+    return max(process.histogram(names.WORKERS_DURATION).total - outside, 0.0) if ended else 0.0
+
+
+def _workers_restart(process: Process) -> Iterator[tuple[Hashable, Finding]]:
+    starts = process.by(names.WORKERS_DURATION, names.WORKERS_PHASE).get(names.WorkersPhase.START, Histogram())
+    seconds, spans = _restarting_workers(process), process.spans(names.WORKERS_SPAN)
+    if starts.count > 2 and seconds >= max(WORKERS_SECONDS, WORKERS_SHARE * process.profile.seconds):
+        longest = max(spans[1:] or spans, key=lambda span: span.seconds, default=None)
+        at = longest.attributes if longest else {}
+        yield (
+            None,
+            Finding(
+                "slow_wait",
+                f"Starting the DataLoader's workers {starts.count:,} times took {duration(seconds)}.",
+                seconds,
+                "Create the DataLoader once, with persistent_workers=True, so that its workers outlive an epoch.",
+                cause="worker_start",
+                count=starts.count,
+                file=at.get(names.CODE_FILE),
+                line=at.get(names.CODE_LINE),
+                span_id=longest.span_id if longest else None,
+            ),
+        )
+
+
+def _loading(process: Process) -> float:
+    """Waits for batches after startup, without those for the workers to start."""
+    began = process.startup.end if process.startup else 0
+    starts = [
+        s
+        for s in process.spans(names.WORKERS_SPAN)
+        if s.attributes.get(names.WORKERS_PHASE) == names.WorkersPhase.START
+    ]
+    in_all = process.by(names.WORKERS_DURATION, names.WORKERS_PHASE).get(names.WorkersPhase.START, Histogram()).total
+    starting = in_all - sum(span.seconds for span in starts if span.start < began)
+    return process.felt_input() - max(starting, 0.0)
+
+
 def _input_bound(job: Job) -> Iterator[Finding]:
     loading = [
-        (process.seconds_after_startup(names.DATALOADER_DURATION, "dataloader"), steps.total, steps.count)
+        (_loading(process), steps.total, steps.count)
         for process in job.processes
         if (steps := process.histogram(names.STEP_DURATION)).count and steps.total > 0
     ]
@@ -141,5 +192,18 @@ def _input_bound(job: Job) -> Iterator[Finding]:
                 f"The job waits {duration(seconds / count)} a step for input, "
                 f"{min(1.0, seconds / total):.0%} of its step time."
             )
-            file, line = max(job.processes, key=lambda process: process.steps).input_line()
-            yield Finding("slow_wait", summary, seconds, INPUT_ADVICE, cause="input", count=count, file=file, line=line)
+            process = max(job.processes, key=lambda process: process.steps)
+            loop, dataset = process.input_line(), process.dataset_line()
+            file, line = dataset if dataset[0] else loop
+            waits_at = f"The loop waits at {loop[0]}:{loop[1]}" if dataset[0] and loop[0] else None
+            yield Finding(
+                "slow_wait",
+                summary,
+                seconds,
+                INPUT_ADVICE,
+                cause="input",
+                count=count,
+                file=file,
+                line=line,
+                evidence=waits_at,
+            )

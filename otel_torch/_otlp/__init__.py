@@ -1,0 +1,1 @@
+"""The one OTLP client, for the job's exporter, `send` and `doctor`."""

@@ -1,0 +1,121 @@
+"""Checkpoints as spans, and as pauses that the watchdog excuses for as long as they move."""
+
+import contextlib
+import os
+import threading
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from otel_torch._base import machine
+from otel_torch._base.threads import ident
+from otel_torch._schema import names
+from otel_torch._signals.activity import Lease
+from otel_torch._signals.hub import Probe
+from otel_torch._signals.metrics import Mailbox
+from otel_torch._signals.timeline import RateLimit
+from otel_torch._torch import checkpoints, frames, loaders
+from otel_torch._torch.invisible import hide
+
+
+@dataclass
+class _Checkpoint:
+    operation: str
+    api: str
+    line: frames.Line | None
+    steps: int
+    start: int
+    task: int  # The kernel's id for its thread.
+    lease: Lease | None  # None if it runs beside the training.
+    end: int = 0
+    size: int | None = None
+    ran: float = 0.0  # The thread's CPU time when it was last seen to change, and when that was.
+    moved: float = 0.0
+
+
+class CheckpointProbe(Probe):
+    def attach(self) -> None:
+        self._open: dict[int, _Checkpoint] = {}
+        self._over: Mailbox[_Checkpoint] = Mailbox(self.hub.metrics, names.Drop.CHECKPOINT_QUEUE, 1024)
+        self._limit = RateLimit(100, 0.1)
+        self._half_imported: list[tuple[checkpoints.Entry, Any]] = []
+        hide(CheckpointProbe._ended)
+        checkpoints.attach_to_torch(self.patches, self.guard, self)
+        for entry in checkpoints.ENTRIES:
+            self.patches.after_import(entry.module, self.guard, partial(self._attach_to, entry))
+
+    def _attach_to(self, entry: checkpoints.Entry, module: Any) -> None:
+        # The module that is importing torch, and so starting us, has not defined its functions yet.
+        if hasattr(module, entry.owner or entry.function):
+            checkpoints.attach_to(entry, module, self.patches, self.guard, self)
+        elif getattr(module.__spec__, "_initializing", False):
+            self._half_imported.append((entry, module))
+
+    def began(self, operation: str, api: str, target: object) -> checkpoints.Ended | None:
+        hub, thread = self.hub, ident()
+        # One that is part of another counts once. A dataset that loads its samples so is input, and a compile's
+        # cache is part of the compile.
+        if thread in self._open or hub.activity.doing(thread) or loaders.in_worker():
+            return None
+        lease = None
+        if hub.activity.progress.trains_on(thread):
+            lease = hub.activity.take_lease(hub.config.compile_lease, names.CHECKPOINT_LEASE, use=names.Use.CHECKPOINT)
+        task, steps = threading.get_native_id(), hub.steps.made
+        checkpoint = _Checkpoint(operation, api, frames.callers_line(), steps, time.time_ns(), task, lease)
+        self._open[thread] = checkpoint
+        return partial(self._ended, checkpoint, target, _position(checkpoint, target))
+
+    def _ended(self, checkpoint: _Checkpoint, target: object, position: int) -> None:
+        with self.guard:
+            checkpoint.end = time.time_ns()
+            self._open.pop(ident(), None)
+            if checkpoint.lease is not None:
+                checkpoint.lease.give_back()
+            if isinstance(target, (str, os.PathLike)) and os.path.isfile(target):
+                checkpoint.size = os.path.getsize(target)
+            else:
+                checkpoint.size = max(_position(checkpoint, target) - position, 0) or None
+            self._over.put(checkpoint)
+
+    def tick(self) -> None:
+        waiting, self._half_imported = self._half_imported, []
+        for entry, module in waiting:
+            self._attach_to(entry, module)
+        now = time.monotonic()
+        for checkpoint in self._open.copy().values():
+            # One write may last for minutes, and count its bytes only at its end. But its thread wakes for each part.
+            ran = machine.schedule(checkpoint.task).ran
+            if ran != checkpoint.ran:
+                checkpoint.ran, checkpoint.moved = ran, now
+            if checkpoint.lease is not None:
+                checkpoint.lease.lapsed = now - checkpoint.moved > self.hub.config.stall_timeout
+
+    def settled(self) -> None:
+        for checkpoint in self._over.take():
+            if checkpoint.lease is not None:
+                labels = ((names.CHECKPOINT_OPERATION, checkpoint.operation),)
+                self.hub.metrics.observe(names.CHECKPOINT_DURATION, [(checkpoint.end - checkpoint.start) / 1e9], labels)
+            if self._limit.allows():  # The histogram and the ledger count the rest.
+                self._emit(checkpoint)
+
+    def _emit(self, checkpoint: _Checkpoint) -> None:
+        attributes = {
+            names.CHECKPOINT_OPERATION: checkpoint.operation,
+            names.CHECKPOINT_API: checkpoint.api,
+            names.CHECKPOINT_BYTES: checkpoint.size,
+            names.CHECKPOINT_BACKGROUND: checkpoint.lease is None or None,
+            names.STEP_NUMBER: checkpoint.steps,
+            **frames.attributes(checkpoint.line),
+        }
+        name = names.CHECKPOINT_SPAN.name.format(operation=checkpoint.operation)
+        parent = self.hub.timeline.place_wait(checkpoint.start)
+        self.hub.spans.emit(name, parent, checkpoint.start, checkpoint.end, attributes)
+
+
+def _position(checkpoint: _Checkpoint, target: Any) -> int:
+    """A count of bytes that grows with the checkpoint: the open file's position, or else the thread's I/O."""
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # It is a path, a pipe, or closed.
+        return int(target.tell())
+    moved = machine.io(checkpoint.task)
+    return moved.written if checkpoint.operation == checkpoints.SAVE else moved.read

@@ -1,0 +1,1 @@
+"""Time spent waiting for a DataLoader, and what its workers are doing meanwhile."""

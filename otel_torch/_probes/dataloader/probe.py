@@ -1,0 +1,157 @@
+"""Times each wait for a batch, and the part of it that goes into starting and stopping workers."""
+
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+from otel_torch._base.patch import Function
+from otel_torch._base.text import Attributes
+from otel_torch._base.threads import ident
+from otel_torch._probes.dataloader import workers
+from otel_torch._schema import names
+from otel_torch._schema.names import WorkersPhase
+from otel_torch._signals.hub import Probe
+from otel_torch._signals.metrics import Mailbox
+from otel_torch._signals.pauses import Pause
+from otel_torch._signals.samples import bounded, longest
+from otel_torch._signals.step_log import Leaf
+from otel_torch._signals.timeline import VISIBLE, RateLimit
+from otel_torch._torch import frames, loaders
+from otel_torch._torch.invisible import hide, hide_all
+
+WORTH_A_LINE = 10 * VISIBLE  # Walking the stack takes some microseconds.
+
+# Start, end, the thread, its line, and whether the device had work throughout.
+Wait = tuple[int, int, int, frames.Line | None, bool]
+
+
+class _Turnover(NamedTuple):
+    """A loader's workers starting or stopping."""
+
+    phase: str
+    start: int
+    end: int
+    line: frames.Line | None
+    first_wait: tuple[int, int] | None = None
+
+
+class DataLoaderProbe(Probe):
+    def attach(self) -> None:
+        metrics = self.hub.metrics
+        self._waits: Mailbox[Wait] = Mailbox(metrics, names.Drop.DATALOADER_QUEUE)
+        self._turnovers: Mailbox[_Turnover] = Mailbox(metrics, names.Drop.DATALOADER_QUEUE)
+        self._starting: dict[int, _Turnover] = {}  # By the iterator's id, until its first batch.
+        self._first = True
+        self._own_lines: dict[frames.Line, float] = {}  # Of a dataset that is read without workers, in samples.
+        self._limit = RateLimit(20, 1 / 60)
+        self._board = workers.Board()
+        self.patches.on_undo(self._board.close)
+        hide_all(DataLoaderProbe._wake, DataLoaderProbe._fetched, DataLoaderProbe._turned_over)
+        loaders.wrap_next_batch(self.patches, self.guard, self._timed_fetch)
+        loaders.wrap_worker_start(self.patches, self._timed_start)
+        loaders.when_worker_is_ready(self.patches, self.guard(partial(workers.watch_dataset, self.guard)))
+        self.hub.window_describers.append(self.guard(self._describe_dataset))
+
+    def _timed_fetch(self, original: Function) -> Function:
+        hub, guard, loading = self.hub, self.guard, self.hub.activity.loading
+
+        def _next_data(iterator: Any, *args: Any, **kwargs: Any) -> Any:
+            # A dataset may read from a loader of its own. Only the outer wait counts.
+            if not guard.ok or (thread := ident()) in loading:
+                return original(iterator, *args, **kwargs)
+            if self._first:
+                self._wake()
+            if hub.input_wait_begins:
+                hub.input_wait_begins()
+            try:
+                start = loading[thread] = time.time_ns()
+                batch = original(iterator, *args, **kwargs)
+                self._fetched(id(iterator), start, thread)
+                return batch
+            except StopIteration:
+                self._turned_over(WorkersPhase.STOP, iterator, start)
+                raise
+            finally:
+                loading.pop(thread, None)
+
+        return _next_data
+
+    def _timed_start(self, original: Function) -> Function:
+        open_board = hide(self.guard(self._board.open))
+
+        def __init__(iterator: Any, *args: Any, **kwargs: Any) -> None:
+            open_board()
+            start = time.time_ns()
+            original(iterator, *args, **kwargs)
+            self._turned_over(WorkersPhase.START, iterator, start)
+
+        return __init__
+
+    def _fetched(self, iterator: int, start: int, thread: int) -> None:
+        hub, end = self.hub, time.time_ns()
+        hub.activity.progress.note("batch", thread)
+        hub.steps.note_batch(end)
+        hidden = bool(hub.input_wait_was_hidden and hub.input_wait_was_hidden(end - start))
+        self._waits.put((start, end, thread, frames.callers_line() if end - start >= WORTH_A_LINE else None, hidden))
+        if self._starting and (turnover := self._starting.pop(iterator, None)):
+            self._turnovers.put(turnover._replace(first_wait=(start, end)))
+
+    def _turned_over(self, phase: str, iterator: Any, start: int) -> None:
+        with self.guard:
+            if self.guard.ok and loaders.has_passing_workers(iterator, phase):
+                turnover = _Turnover(phase, start, time.time_ns(), frames.callers_line())
+                if self.hub.activity.progress.trains_on(ident()):
+                    self.hub.pauses.add([Pause(start, turnover.end, names.Use.INPUT)])
+                if phase == WorkersPhase.STOP:
+                    self._turnovers.put(turnover)
+                elif len(self._starting) < 1024:
+                    self._starting[id(iterator)] = turnover
+
+    def sample(self) -> None:
+        sample = self.hub.samples.latest
+        if sample is not None and sample.stack.phase == "dataset" and (line := sample.stack.line):
+            self._own_lines[line] = self._own_lines.get(line, 0) + 1
+            self._own_lines = bounded(self._own_lines, 64)
+
+    def drain(self, thorough: bool) -> Iterable[Leaf]:
+        hub, waits = self.hub, list(self._waits.take())
+        hub.metrics.observe(names.DATALOADER_DURATION, [(end - start) / 1e9 for start, end, *_ in waits])
+        # A thread that fetches ahead of the training waits at no cost to it.
+        felt = {thread for thread in {wait[2] for wait in waits} if hub.activity.progress.trains_on(thread)}
+        costly = ((start, end) for start, end, thread, _, hidden in waits if thread in felt and not hidden)
+        hub.pauses.add([Pause(start, end, names.Use.INPUT) for start, end in costly])
+        return [
+            Leaf(start, end, names.DATALOADER_SPAN.name, partial(frames.attributes, line))
+            for start, end, _, line, _ in waits
+            if end - start >= VISIBLE
+        ]
+
+    def settled(self) -> None:
+        hub = self.hub
+        for turnover in self._turnovers.take():
+            end = turnover.end + self._wait_for_workers(turnover)
+            labels = ((names.WORKERS_PHASE, turnover.phase),)
+            hub.metrics.observe(names.WORKERS_DURATION, [(end - turnover.start) / 1e9], labels)
+            if hub.config.detail != "basic" and end - turnover.start >= 50 * VISIBLE and self._limit.allows():
+                attributes = {**dict(labels), **frames.attributes(turnover.line)}
+                parent = hub.timeline.place_wait(turnover.start)
+                hub.spans.emit(names.WORKERS_SPAN.name, parent, turnover.start, end, attributes)
+
+    def _wait_for_workers(self, turnover: _Turnover) -> int:
+        """The part of the wait for the first batch in which no worker had begun to load it."""
+        if turnover.first_wait is None:
+            return 0
+        start, end = turnover.first_wait
+        ready = min((post.ready for post in self._board.read() if post.ready >= turnover.start), default=end)
+        return max(min(ready, end) - start, 0)
+
+    def _describe_dataset(self) -> Attributes:
+        line = self._board.busiest_line() or next((line for line, _ in longest(self._own_lines, 1)), None)
+        return {names.DATASET_FILE: frames.shown(line.file), names.DATASET_LINE: line.number} if line else {}
+
+    def _wake(self) -> None:
+        self._first = False
+        with self.guard:
+            if not loaders.in_worker():
+                self.hub.runtime.wake()

@@ -1,0 +1,1 @@
+"""How the process ends, and how the children of a launcher do."""

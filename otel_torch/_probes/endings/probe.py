@@ -1,0 +1,232 @@
+"""Says how the process ended, and which exception it is in the middle of."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from otel_torch._base import machine
+from otel_torch._base.text import Attributes, clean
+from otel_torch._probes.endings import exits
+from otel_torch._schema import names
+from otel_torch._schema.names import Exit
+from otel_torch._signals.failure import Failure
+from otel_torch._signals.hub import Note, Probe
+from otel_torch._torch import errors, frames, launchers
+
+# The end of a collective is noted a moment after it, and so perhaps after the exception that followed it.
+_NOTED_WITHIN = 1.0
+# Handling one of these is ordinary control flow.
+_NO_FAILURE = ("StopIteration", "GeneratorExit", "Empty", "ImportError", "ModuleNotFoundError", "SystemExit")
+
+
+class Ending(NamedTuple):
+    kind: str
+    code: int | None = None
+    failure: Failure | None = None
+
+
+FINISHED = Ending(Exit.FINISHED, 0)
+
+
+class EndingProbe(Probe):
+    def attach(self) -> None:
+        self._ending: Ending | None = None  # Once it is known.
+        self._run_ended = False  # In a child of multiprocessing, which then calls `sys.exit` itself.
+        self._thread_failure: Failure | None = None
+        self._handled: tuple[int, float] | None = None  # An exception's id, and when it was first seen.
+        self._reported_children: set[int] = set()
+        self._oom_kills = machine.oom_kills()
+        exits.attach(self.patches, self.guard, self)
+        launchers.attach(self.patches, self.guard, self._children_ended)
+        self.hub.exit_note = self.guard(self._provisional_note)
+
+    def tick(self) -> None:
+        if self._ending is None and not threading.main_thread().is_alive():  # It may wait long for other threads.
+            self._ending = self._by_uncaught_exception()
+        self._watch_handlers()
+
+    def exit_called(self, error: SystemExit) -> Callable[[], object] | None:
+        if self._run_ended or threading.current_thread() is not threading.main_thread():
+            return None
+        self._ending = ending = self._by_exit(error.code, frames.stack_of(sys._getframe()), error.__context__)
+        return partial(self._withdraw, ending)
+
+    def exiting_at_once(self, code: int) -> None:
+        if self._ending is None or self._ending.code != code:
+            self._ending = self._by_exit(code, frames.stack_of(sys._getframe()), sys.exc_info()[1])
+        self.hub.write_status()
+
+    def child_process_ended(self, error: BaseException | None) -> None:
+        self._run_ended = True
+        if error is not None and not isinstance(error, SystemExit):
+            self._ending = Ending(Exit.EXCEPTION, 1, self._describe(error))
+        elif error is not None and exits.exit_code(error.code):
+            failure = self._describe(error)
+            kind = Exit.CODE if failure.type == SystemExit.__name__ else Exit.EXCEPTION
+            self._ending = Ending(kind, exits.exit_code(error.code), failure)
+        else:
+            self._ending = FINISHED
+
+    def thread_raised(self, error: BaseException, thread: threading.Thread | None) -> None:
+        self._thread_failure = failure = self._describe(error, thread.name if thread else "unknown")
+        attributes = {names.STEP_NUMBER: failure.steps, **_attributes(failure)}
+        name, now = names.THREAD_FAILED_SPAN.name, failure.noticed
+        self.hub.spans.emit(name, None, now, now, attributes, [self.hub.root], error=failure.headline)
+
+    def finish(self) -> None:
+        why = self.hub.closing
+        if why == "abort":
+            self._ending = Ending(Exit.ABORTED, names.ABORT_EXIT_CODE, self.hub.activity.failure)
+        elif why == "detach":
+            self._ending = self._unless_it_finished(Ending(Exit.DETACHED))
+        else:
+            if self._ending is None and (error := exits.unseen_child_error()):
+                self.child_process_ended(error)
+            self._ending = self._by_uncaught_exception() or self._ending or FINISHED
+        failure = self._thread_failure
+        # A thread's exception changes no exit code. It is the job's end if no step came after it.
+        if self._ending.kind == Exit.FINISHED and failure and failure.steps == self.hub.steps.made:
+            self._ending = Ending(Exit.EXCEPTION, 0, failure)
+        self.hub.activity.failure = self._ending.failure
+        self.hub.write_status()  # At once: a launcher is about to stop the ranks that another's failure took down.
+
+    def last_words(self) -> None:
+        hub, ending = self.hub, self._ending or FINISHED
+        failed = ending.kind not in (Exit.FINISHED, Exit.DETACHED)
+        if failed or hub.steps.made:
+            hub.metrics.add(names.EXITS, 1, ((names.EXIT_KIND, ending.kind),))
+        note = self._note(ending)
+        books = {names.TIME_BY_USE: hub.describe_status().get(names.TIME_BY_USE)}
+        attributes = {**note.attributes, **books, **hub.probe_attributes()}
+        # A root with a link, because under a parent that was not sampled it would be dropped.
+        hub.spans.emit(note.name, None, note.start, note.end, attributes, [hub.root], error=note.error)
+        hub.ended_well = not failed
+
+    def _unless_it_finished(self, otherwise: Ending) -> Ending:
+        """`uninstrument()` in a `finally` comes in the middle of the failure."""
+        error = sys.exc_info()[1]
+        if error is None or type(error).__name__ in _NO_FAILURE:
+            return otherwise
+        return Ending(Exit.EXCEPTION, None, self._describe(error))
+
+    def _withdraw(self, ending: Ending) -> None:
+        if self._ending is ending:
+            self._ending = None
+
+    def _by_uncaught_exception(self) -> Ending | None:
+        error = exits.uncaught()
+        if error is None or isinstance(error, SystemExit):
+            return None
+        code = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        return Ending(Exit.EXCEPTION, int(code), self._describe(error))
+
+    def _by_exit(self, argument: object, stack: list[frames.Line], handling: BaseException | None) -> Ending:
+        if (code := exits.exit_code(argument)) == 0:
+            return FINISHED
+        if handling is not None and not isinstance(handling, SystemExit):
+            return Ending(Exit.EXCEPTION, code, self._describe(handling))
+        redact = self.hub.config.redact
+        failure = Failure(
+            type=SystemExit.__name__,
+            message=str(code) if isinstance(argument, int) else "" if redact else clean(argument),
+            line=frames.users_line(stack),
+            stack=frames.as_traceback(stack, redact),
+            noticed=time.time_ns(),
+            steps=self.hub.steps.made,
+        )
+        return Ending(Exit.CODE, code, failure)
+
+    def _describe(self, error: BaseException, thread: str | None = None) -> Failure:
+        failure = errors.describe(error, self.hub.steps.made, self.hub.config.redact, thread)
+        seen = self.hub.activity.failure
+        return failure._replace(noticed=seen.noticed) if seen and seen[:3] == failure[:3] else failure
+
+    def _watch_handlers(self) -> None:
+        """An exception counts if the training thread stays in its handler, and has not moved since it was raised."""
+        activity = self.hub.activity
+        thread, progress = activity.progress.training_thread, activity.progress
+        error = frames.being_handled(thread)
+        if error is None or type(error).__name__ in _NO_FAILURE or activity.doing(thread) == names.Doing.COMPILE:
+            self._handled, activity.failure = None, self._lasting_failure()
+        elif self._handled is None or self._handled[0] != id(error):
+            self._handled = (id(error), time.monotonic())
+        elif max(progress.last_step, progress.last.time - _NOTED_WITHIN) > self._handled[1]:
+            activity.failure = None
+        elif activity.failure is None:
+            failure = self._describe(error)
+            activity.failure = failure if failure.line and frames.origin(failure.line.file) == "user" else None
+
+    def _lasting_failure(self) -> Failure | None:
+        if self._ending is not None:
+            return self._ending.failure
+        failure = self._thread_failure
+        return failure if failure and failure.steps == self.hub.steps.made else None
+
+    def _provisional_note(self) -> Note | None:
+        """For the status file, in case the process is killed before it can say more."""
+        if self._ending is not None:
+            return self._note(self._ending)
+        failure, sample = self.hub.activity.failure, self.hub.samples.latest
+        if failure is None:
+            return None
+        waits_for_others = sample is not None and sample.doing == names.Doing.COLLECTIVE
+        stuck = self.hub.activity.progress.quiet() >= self.hub.config.stall_timeout
+        if not (failure.secondary or waits_for_others or stuck):  # The handler may well be putting it right.
+            return None
+        note = self._note(Ending(Exit.EXCEPTION, None, failure))
+        return note._replace(attributes={**note.attributes, names.EXIT_PENDING: True})
+
+    def _note(self, ending: Ending) -> Note:
+        now, failure = time.time_ns(), ending.failure
+        attributes = {
+            names.EXIT_KIND: ending.kind,
+            names.EXIT_CODE: ending.code,
+            names.STEP_NUMBER: self.hub.steps.made,
+        }
+        if failure is not None:
+            attributes |= {**_attributes(failure), names.CHILD_PID: failure.child}
+            return Note(names.EXIT_SPAN.name, failure.noticed, now, attributes, failure.headline)
+        if ending.kind == Exit.ABORTED:
+            attributes[names.ERROR_TYPE] = names.STALL_SPAN.name
+            return Note(names.EXIT_SPAN.name, now, now, attributes, "the watchdog ended the job")
+        return Note(names.EXIT_SPAN.name, now, now, attributes)
+
+    def _children_ended(self, children: list[launchers.Child]) -> None:
+        hub, now = self.hub, time.time_ns()
+        children = [child for child in children if child.pid not in self._reported_children]
+        self._reported_children.update(child.pid for child in children)
+        before, self._oom_kills = self._oom_kills, machine.oom_kills()
+        for child in children:
+            failed = child.code != 0 and not child.stopped
+            error = (names.ended_by(child.code) if child.code < 0 else SystemExit.__name__) if failed else None
+            attributes = {
+                names.CHILD_PID: child.pid,
+                names.CHILD_RANK: child.rank,
+                names.CHILD_STOPPED: child.stopped or None,
+                names.EXIT_CODE: child.code,
+                names.EXIT_OUT_OF_MEMORY: (failed and child.code == -signal.SIGKILL and self._oom_kills > before)
+                or None,
+                names.ERROR_TYPE: error,
+            }
+            message = error and f"process {child.pid} ended with {names.ended_by(child.code)}"
+            hub.spans.emit(names.CHILD_EXIT_SPAN.name, None, now, now, attributes, error=message)
+        if any(child.code and not child.stopped for child in children):
+            hub.metrics.add(names.CHILD_FAILURES, 1)
+
+
+def _attributes(failure: Failure) -> Attributes:
+    return {
+        names.ERROR_TYPE: failure.type,
+        names.EXCEPTION_MESSAGE: failure.message or None,
+        names.CODE_STACKTRACE: failure.stack,
+        names.EXIT_SECONDARY: failure.secondary or None,
+        names.EXIT_OUT_OF_MEMORY: failure.out_of_memory or None,
+        names.DEVICE_ASKED: failure.asked,
+        names.DEVICE_FREE: failure.free,
+        names.EXIT_THREAD: failure.thread,
+        **frames.attributes(failure.line),
+    }

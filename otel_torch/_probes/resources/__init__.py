@@ -1,0 +1,1 @@
+"""The CPU and memory of the process."""

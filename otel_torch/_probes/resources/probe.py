@@ -1,0 +1,133 @@
+"""Reads the process's CPU and memory for the metrics, and for each `profile` span."""
+
+import os
+import threading
+import time
+from typing import NamedTuple
+
+from otel_torch._base import machine, threads
+from otel_torch._base.text import Attributes
+from otel_torch._probes.resources import hoards
+from otel_torch._schema import names
+from otel_torch._signals.hub import Probe
+from otel_torch._signals.metrics import Labels, Value, thinned
+from otel_torch._torch import frames
+
+MEMORY_PERIOD = 0.5
+HEADROOM_PERIOD = 2.0
+MAX_READINGS = 16
+# The job's variables are looked at only after its memory has grown by this much since the last look.
+SUSPICIOUS_GROWTH = 32 * 2**20
+SURVEY_PERIOD = 1.0
+
+
+class _Cpu(NamedTuple):
+    used: float
+    waited: float
+    trainer_waited: float
+    throttled: float
+
+
+class ResourceProbe(Probe):
+    def attach(self) -> None:
+        self._readings: list[int] = []
+        self._read_at = self._headroom_at = self._surveyed_at = 0.0
+        self._headroom: machine.Headroom | None = None
+        self._waited_by_task: dict[str, float] = {}
+        self._waited = 0.0
+        self._lock = threading.Lock()
+        self._cpu_before = _Cpu(0.0, 0.0, 0.0, 0.0)
+        self._survey: dict[int, hoards.Hoard] = {}
+        self._memory_at_survey: int | None = None
+        self._surveys = 0
+        self._hoard: tuple[str, frames.Line] | None = None
+        self.hub.metrics.sources.append(self.guard(self._series))
+        self.hub.window_describers.append(self.guard(self._describe_window))
+        self.hub.status_describers.append(self.guard(self._describe_headroom))
+
+    def tick(self) -> None:
+        now = time.monotonic()
+        if now - self._read_at >= MEMORY_PERIOD and self.hub.steps.made:
+            self._read_at, own = now, machine.memory().own
+            if len(self._readings) >= 4096:  # A step may last for hours.
+                self._readings = thinned(self._readings, 2048)
+            self._readings.append(own)
+            self._look_for_a_hoard(own + self.hub.activity.device_memory, now)
+
+    def _look_for_a_hoard(self, own: int, now: float) -> None:
+        if self._memory_at_survey is None:
+            self._memory_at_survey = own
+        # Ever more rarely, since a survey keeps the GIL for some milliseconds.
+        if (
+            own - self._memory_at_survey >= SUSPICIOUS_GROWTH
+            and now - self._surveyed_at >= SURVEY_PERIOD * self._surveys
+        ):
+            before = self._survey
+            self._survey = hoards.survey(frames.of_other_threads().get(self.hub.activity.progress.training_thread or 0))
+            self._hoard = hoards.culprit(before, self._survey) or self._hoard
+            self._memory_at_survey, self._surveyed_at, self._surveys = own, now, self._surveys + 1
+
+    def _cpu(self) -> _Cpu:
+        """Totals so far. A thread that ends takes its own count with it, so the increases are added up."""
+        ours = set(map(str, threads.ours.copy().values()))
+        waited = {task: machine.schedule(task).waited for task in machine.tasks() if task not in ours}
+        with self._lock:
+            self._waited += sum(max(now - self._waited_by_task.get(task, 0.0), 0.0) for task, now in waited.items())
+            self._waited_by_task = waited
+        limit, trainer = machine.cpu_limit(), threads.task_of(self.hub.activity.progress.training_thread)
+        return _Cpu(time.process_time(), self._waited, waited.get(str(trainer), 0.0), limit.throttled if limit else 0.0)
+
+    def _describe_window(self) -> Attributes:
+        before, now = self._cpu_before, self._cpu()
+        self._cpu_before, readings, self._readings = now, self._readings, []
+        used, waited, trainer_waited, throttled = (round(max(a - b, 0.0), 3) for a, b in zip(now, before, strict=True))
+        # A script that binds itself to some cores binds only the calling thread, and those that it starts later.
+        allowed, limit = machine.cores(threads.task_of(self.hub.activity.progress.training_thread)), machine.cpu_limit()
+        ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
+        name, line = self._hoard or (None, None)
+        return {
+            names.MEMORY_READINGS: thinned(readings, MAX_READINGS) or None,
+            names.MEMORY_HOARD: None if self.hub.config.redact else name,
+            names.MEMORY_HOARD_FILE: line and frames.shown(line.file),
+            names.MEMORY_HOARD_LINE: line and line.number,
+            **self._describe_headroom(),
+            names.CPU_CORES: float(min(allowed, limit.cores) if limit else allowed),
+            names.CPU_SHARERS: int(ranks_here) if ranks_here.isdigit() else 1,
+            names.CPU_THREADS: self.hub.activity.torch_threads,
+            names.CPU_THREADS_SET_IN_CODE: _is_set_in_code(self.hub.activity.torch_threads or 1) or None,
+            names.CPU_USED: used,
+            names.CPU_WAITED: waited,
+            names.CPU_TRAINER_WAITED: trainer_waited,
+            names.CPU_THROTTLED: throttled or None,
+        }
+
+    def _describe_headroom(self) -> Attributes:
+        known = self._headroom
+        nearly_full = known is not None and known.left < known.limit / 4
+        if nearly_full or time.monotonic() - self._headroom_at >= HEADROOM_PERIOD:
+            self._headroom = known = machine.headroom()
+            self._headroom_at = time.monotonic()
+        return {names.MEMORY_LEFT: known.left, names.MEMORY_LIMIT: known.limit} if known else {}
+
+    def _series(self) -> list[tuple[names.Metric, Labels, Value]]:
+        if not self.hub.steps.made:
+            return []
+        cpu, times, left = self._cpu(), os.times(), self._describe_headroom().get(names.MEMORY_LEFT)
+        series: list[tuple[names.Metric, Labels, Value]] = [
+            (names.CPU_TIME, ((names.CPU_MODE, names.CpuMode.USER),), times.user),
+            (names.CPU_TIME, ((names.CPU_MODE, names.CpuMode.SYSTEM),), times.system),
+            (names.CPU_WAIT_TIME, (), round(cpu.waited, 3)),
+            (names.CPU_THROTTLED_TIME, (), round(cpu.throttled, 3)),
+            (names.MEMORY_USAGE, (), machine.memory().resident),
+            (names.THREAD_COUNT, (), len(machine.tasks())),
+        ]
+        return series if left is None else [*series, (names.MEMORY_FREE, (), left)]
+
+
+def _is_set_in_code(threads: int) -> bool:
+    """Left to itself, torch takes OMP_NUM_THREADS, or one thread for each physical or logical core of the host."""
+    given, cores = os.environ.get("OMP_NUM_THREADS", "").strip(), os.cpu_count() or 1
+    natural = (
+        {min(int(given), cores), int(given)} if given.isdigit() else {cores, cores // 2, len(os.sched_getaffinity(0))}
+    )
+    return threads not in natural

@@ -1,0 +1,102 @@
+"""Keeps a small file that says what the process is doing now.
+
+`otel-torch status` reads it. A process that is killed leaves it behind, with its last step and line.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+
+from otel_torch._base import machine
+from otel_torch._base.guard import debug
+from otel_torch._base.storage import Slate
+from otel_torch._base.threads import Worker
+from otel_torch._native import witness
+from otel_torch._schema import names
+from otel_torch._signals.hub import Note, Probe
+from otel_torch._torch import frames
+
+PERIOD = 0.25
+RATE_OVER = 40  # Writes.
+
+
+class StatusProbe(Probe):
+    def attach(self) -> None:
+        self._started = self.hub.started
+        self._lock = threading.RLock()
+        self._slate: Slate | None = None
+        self._worker: Worker | None = None
+        self._steps: deque[tuple[float, int]] = deque(maxlen=RATE_OVER)
+        self._key = machine.process_key(os.getpid())
+        self.hub.write_status = self.guard(self._write_now)
+
+    def awake(self) -> None:
+        if self.hub.config.directory and self.hub.identity.role != names.Role.LAUNCHER:
+            # On a thread of its own, because a network file system can block.
+            self._worker = Worker(PERIOD, self._write, self.guard)
+            self._worker.wake()
+
+    def closed(self, delivered: bool) -> None:
+        if self._worker is not None:
+            self._worker.stop(time.monotonic() + 0.1)
+        slate, self._slate, self._worker = self._slate, None, None
+        if slate is not None:
+            slate.close(remove=delivered)
+        if self.hub.closing == "exit" and self.hub.ended_well:
+            self._leave_exit_code_to_c()
+
+    def _write_now(self) -> None:
+        if self._worker is not None:
+            self._worker.call(self._write, time.monotonic() + 0.2)
+
+    def _write(self) -> None:
+        stem, worker = self.hub.runtime.stem, self._worker
+        if stem is None or worker is None:
+            return
+        path = stem + names.STATUS_SUFFIX
+        ending = self.hub.exit_note()
+        line = self.hub.runtime.encode([self._note(), *([ending] if ending else ())])
+        try:
+            if self._slate is not None and self._slate.path != path:  # The pipeline has been replaced.
+                self._slate.close(remove=True)
+                self._slate = None
+            self._slate = self._slate or Slate(path)
+            self._slate.write(line)
+        except OSError as error:  # The exporter writes to the same folder, and is the one to warn.
+            debug(f"cannot write {path}: {error}")
+
+    def _note(self) -> Note:
+        hub, now = self.hub, time.time()
+        current, sample = hub.steps.current, hub.samples.latest
+        steps, last_step = max(current.number - 1, 0), current.start / 1e9
+        if steps and (not self._steps or self._steps[-1][1] != steps):
+            self._steps.append((last_step, steps))
+        (first_time, first_steps) = self._steps[0] if self._steps else (last_step, steps)
+        doing = hub.activity.doing(hub.activity.progress.training_thread) or (sample and sample.doing)
+        attributes = {
+            names.STEP_NUMBER: steps,
+            names.STATUS_ACTIVITY: doing,
+            names.STATUS_RATE: (steps - first_steps) / (last_step - first_time) if last_step > first_time else None,
+            names.STATUS_LAST_STEP_AGE: round(max(now - last_step, 0), 3) if steps else None,
+            names.STATUS_PROCESS: self._key,
+            **frames.attributes(sample and (sample.stack.line or frames.users_line(sample.stack.frames))),
+            **hub.describe_status(),
+        }
+        return Note(names.STATUS_SPAN.name, self._started, time.time_ns(), attributes)
+
+    def _leave_exit_code_to_c(self) -> None:
+        """Python shows nobody the code of a plain `raise SystemExit(1)`. C learns it after Python has gone."""
+        stem, now = self.hub.runtime.stem, time.time_ns()
+        if stem is None or not self.hub.runtime.worth_keeping():
+            return
+        attributes = {
+            names.EXIT_KIND: names.Exit.CODE,
+            names.EXIT_CODE: witness.EXIT_CODE,
+            names.STEP_NUMBER: self.hub.steps.made,
+            names.ERROR_TYPE: SystemExit.__name__,
+        }
+        line = self.hub.runtime.encode([Note(names.EXIT_SPAN.name, now, now, attributes, SystemExit.__name__)])
+        with contextlib.suppress(OSError):  # Without the library, only a launcher knows that code.
+            witness.load().write_if_exit_fails(stem + names.EXIT_SUFFIX, line)

@@ -1,0 +1,265 @@
+"""Wiring: starts the probes, the worker and the pipeline, and undoes them."""
+
+import contextlib
+import glob
+import os
+import random
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from otel_torch._base.guard import Guard, warn_once
+from otel_torch._base.patch import Patches
+from otel_torch._base.text import MAX_NAME, clean
+from otel_torch._base.threads import Worker
+from otel_torch._export.providers import Providers
+from otel_torch._runtime import namespaces
+from otel_torch._runtime.probes import Probes
+from otel_torch._schema import names
+from otel_torch._settings import process
+from otel_torch._settings.config import Config, parse_duration
+from otel_torch._settings.identity import Identity
+from otel_torch._signals.activity import Lease
+from otel_torch._signals.hub import Closing, Hub, Note
+from otel_torch._signals.metrics import Snapshot
+from otel_torch._signals.step_log import Leaf
+from otel_torch._torch import loaders, training
+
+if TYPE_CHECKING:
+    from otel_torch._export.pipeline import Pipeline
+
+TICK = 0.1
+# While a lone process trains steadily, its queues are emptied only after this many steps, or after a time that grows
+# with its age: what a killed job loses should be a small share of it.
+CALM_STEPS = 2000
+SHORTEST_CALM, LONGEST_CALM, CALM_SHARE = 0.5, 2.0, 1 / 30
+# What a flush or an exit may take. The rest of the 2 seconds promised is for a busy machine.
+BUDGET = 1.5
+# A process that ends this soon, with nothing to show, only imported torch: as for `--help`, or to ask its version.
+BRIEF = 5.0
+
+
+class Runtime:
+    def __init__(self, config: Config, identity: Identity, providers: Providers, forked: bool) -> None:
+        self._providers = providers
+        self._hub = Hub(config, identity, process.start_time(), forked, self)
+        self._probes = Probes(config)
+        self._patches = Patches("the runtime")
+        self._wake_lock = threading.RLock()
+        self._drain_lock = threading.RLock()
+        self._pipeline: Pipeline | None = None
+        self._worker: Worker | None = None
+        self._awake = self._stopped = False
+        self._began = time.monotonic()
+        self._next_export = self._began + config.metric_interval
+        self._random = random.Random()
+        self._drained_at, self._drained_steps, self._ticked_steps = self._began, 0, 0
+        self._said_last_words = self._asked_for = False
+
+    def attach(self) -> None:
+        self._probes.attach(self._hub)
+        namespaces.make_way(self._patches)
+        if self._hub.identity.role != names.Role.WORKER:
+            self.wake()
+
+    def status(self) -> dict[str, str]:
+        """Each probe's state: "on", or why not."""
+        return self._probes.states()
+
+    @property
+    def stem(self) -> str | None:
+        return self._pipeline.stem if self._pipeline else None
+
+    def encode(self, notes: Sequence[Note]) -> bytes:
+        from otel_torch._runtime.notes import encode  # It needs the SDK, as the pipeline does.
+
+        return encode(notes, self._pipeline.resource()) if self._pipeline else b""
+
+    def worth_keeping(self) -> bool:
+        hub = self._hub
+        recorded = {metric for metric, _ in hub.metrics.snapshot()} - {names.GC_DURATION, names.LEASE_REMAINING}
+        plain = hub.identity.role == names.Role.MAIN and hub.ended_well and hub.activity.progress.last.kind == "start"
+        return bool(recorded) or not plain or self._asked_for or time.monotonic() - self._began > BRIEF
+
+    def reroute(self, providers: Providers) -> None:
+        """The application has providers after all. They replace our pipeline, but not earlier ones of its own."""
+        merged = Providers(self._providers.tracer or providers.tracer, self._providers.meter or providers.meter)
+        if merged == self._providers:
+            return
+        self._providers = merged
+        with self._wake_lock:
+            if self._pipeline is not None:
+                self._pipeline.close(time.monotonic() + BUDGET)
+                self._build_pipeline()
+            self.wake()
+
+    def heartbeat(self) -> None:
+        self._hub.activity.progress.heartbeat()
+        self._hub.show_life()
+        self.wake()
+
+    def take_lease(self, seconds: object, reason: object) -> Lease | None:
+        try:
+            duration = parse_duration(str(seconds.total_seconds() if isinstance(seconds, timedelta) else seconds))
+        except ValueError as expected:
+            warn_once("lease", f"lease({seconds!r}) is not {expected}; no lease is taken")
+            return None
+        self.wake()
+        return self._hub.activity.take_lease(duration, clean(reason, MAX_NAME))
+
+    def wake(self) -> None:
+        if self._awake or self._stopped:
+            return
+        with self._wake_lock, Guard("starting the pipeline", "there is no telemetry"):
+            if self._awake:
+                return
+            self._awake = True
+            if self._hub.identity.role != names.Role.LAUNCHER:  # Its ranks will say the same.
+                for problem in self._hub.config.problems:
+                    warn_once(problem, problem)
+            self._build_pipeline()
+            self._worker = Worker(TICK, self._tick, Guard("the worker", "telemetry stops until exit"))
+            self._probes.each(lambda probe: probe.awake())
+
+    def flush(self) -> None:
+        deadline, self._asked_for = time.monotonic() + BUDGET, True
+        with Guard("flushing", "some telemetry may be late"):
+            self.wake()
+            if self._worker and self._pipeline:
+                self._worker.call(self._export, deadline)
+                self._pipeline.flush(deadline)
+
+    def sum_up(self) -> None:
+        """Bring the files up to date, for a report on this very process."""
+
+        def on_the_worker() -> None:
+            with self._drain_lock:
+                for _ in range(2):  # The ledger books a step in the round after its end.
+                    self._drain(thorough=True)
+                self._probes.each(lambda probe: probe.summing_up())
+
+        if self._worker:
+            self._worker.call(on_the_worker, time.monotonic() + BUDGET)
+        self._hub.write_status()
+        self.flush()
+
+    def close(self, why: Closing) -> None:
+        """Export the last telemetry, and stop the threads."""
+        if self._stopped:
+            return
+        deadline, self._hub.closing = time.monotonic() + BUDGET, why
+        with Guard("shutting down", "the last telemetry may be lost"):
+            if not self._awake and self._has_waited():
+                self.wake()
+            self._stopped = True
+            self._probes.each(lambda probe: probe.finish(), backwards=True)
+            if self._worker and self._pipeline:
+                self._worker.call(self._export_last, deadline)
+                self._worker.stop(deadline)
+                self._pipeline.close(deadline)
+            self._probes.each(lambda probe: probe.closed(self._said_last_words))
+        self._stopped = True
+
+    def stop(self) -> None:
+        self.close("detach")
+        self._detach()
+
+    def exit(self) -> None:
+        """The process is ending."""
+        self.close("exit")
+        with Guard("removing needless files", "they stay"):
+            if self.stem and not self.worth_keeping():
+                for path in glob.glob(glob.escape(self.stem) + ".*"):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(path)
+        self._probes.each(lambda probe: probe.exiting())
+        self._detach()
+
+    def fork(self) -> "Runtime":
+        """In a forked child, leave this runtime as it is and make one that sleeps until it has something to say."""
+        self._stopped = True
+        if self._pipeline:
+            self._pipeline.abandon()
+        self._detach()
+        identity = replace(
+            self._hub.identity, role=names.Role.WORKER, run=None, rank=None, local_rank=None, world_size=None
+        )
+        return Runtime(replace(self._hub.config, problems=()), identity, self._providers, forked=True)
+
+    def _detach(self) -> None:
+        self._probes.detach()
+        self._patches.undo()
+
+    def _build_pipeline(self) -> None:
+        from otel_torch._export.pipeline import Pipeline  # The SDK is slow to import, and workers rarely need it.
+
+        self._pipeline = Pipeline(self._hub, self._providers, self._snapshot, training.version())
+
+    def _has_waited(self) -> bool:
+        waited = any(metric == names.WAIT_DURATION for metric, _ in self._hub.metrics.snapshot())
+        return waited and not loaders.in_worker()
+
+    def _tick(self) -> None:
+        if self._worker is not None:  # Uneven, so that the sampler does not fall in step with the job.
+            self._worker.period = TICK * (0.6 + 0.8 * self._random.random())
+        now = time.monotonic()
+        is_calm = self._is_calm(now)
+        if not self._stopped and self._drain_lock.acquire(timeout=BUDGET):
+            try:
+                self._probes.sample()
+                if not is_calm:
+                    self._probes.each(lambda probe: probe.tick())
+            finally:
+                self._drain_lock.release()
+        if now >= self._next_export:
+            self._next_export = now + self._hub.config.metric_interval
+            self._export(complete=False)
+        elif not is_calm:
+            self._drain(thorough=False)
+
+    def _is_calm(self, now: float) -> bool:
+        """Most of what a round costs is running its code with cold caches, so fewer rounds cost less.
+
+        The flight recorder, the device's events and the ring of slow waits can fill too fast for that.
+        """
+        hub = self._hub
+        if hub.activity.groups or hub.config.device or hub.config.slow_wait < SHORTEST_CALM:
+            return False
+        before, self._ticked_steps = self._ticked_steps, hub.steps.number
+        few_steps = before < self._ticked_steps < self._drained_steps + CALM_STEPS
+        longest = min(max(CALM_SHARE * (now - self._began), SHORTEST_CALM), LONGEST_CALM)
+        return few_steps and now < self._drained_at + longest and now < self._next_export
+
+    def _export(self, complete: bool = True) -> None:
+        self._drain(thorough=True)
+        if self._pipeline:
+            self._pipeline.export_metrics(complete)
+
+    def _export_last(self) -> None:
+        self._drain(thorough=True)
+        with self._drain_lock:
+            self._hub.timeline.finish()
+            self._probes.each(lambda probe: probe.last_words())
+        self._export()
+        self._said_last_words = True
+
+    def _snapshot(self) -> Snapshot:
+        if not self._stopped:
+            self._drain(thorough=True)
+        return self._hub.metrics.snapshot()
+
+    def _drain(self, thorough: bool) -> None:
+        # A caller's metric reader comes here too, and must not hang behind a span processor that blocks.
+        if not self._drain_lock.acquire(timeout=BUDGET):
+            return
+        try:
+            self._drained_at, self._drained_steps = time.monotonic(), self._hub.steps.made
+            leaves: list[Leaf] = []
+            self._probes.each(lambda probe: leaves.extend(probe.drain(thorough)))
+            self._hub.timeline.settle(leaves)
+            self._probes.each(lambda probe: probe.settled())
+        finally:
+            self._drain_lock.release()

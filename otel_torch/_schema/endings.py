@@ -1,0 +1,95 @@
+"""How a process ended, and what it was doing when it was last seen."""
+
+import signal
+
+from otel_torch._schema.common import CODE, CODE_STACKTRACE, ERROR_TYPE, PROBES_OFF, PROBES_ON
+from otel_torch._schema.declare import Values, attribute, metric, span, value
+from otel_torch._schema.device import DEVICE_ASKED, DEVICE_FREE
+from otel_torch._schema.ledger import TIME_BY_USE
+from otel_torch._schema.resources import MEMORY_LEFT, MEMORY_LIMIT
+from otel_torch._schema.stalls import Doing
+from otel_torch._schema.steps import STEP_NUMBER
+
+# The small files beside a process's telemetry. Each holds one line of OTLP JSON.
+STATUS_SUFFIX = ".status.json"  # Rewritten while the process lives, and removed when it has said how it ended.
+HELD_SUFFIX = ".held.json"  # There while one call keeps the GIL.
+EXIT_SUFFIX = ".exit.json"  # An exit code that became known after Python had finalized, or that a parent saw.
+
+
+class Exit(Values):
+    FINISHED = value("finished", "it reached its end, or exited with code 0")
+    EXCEPTION = value("exception", "an exception that nothing caught, which includes Ctrl-C")
+    CODE = value("exit_code", "it exited with a code other than 0")
+    ABORTED = value("aborted", "the watchdog ended it, under `OTEL_TORCH_STALL_ACTION=abort`")
+    DETACHED = value("detached", "`uninstrument()` was called, so its end was not seen")
+
+
+EXIT_KIND = attribute("pytorch.exit.kind", "string", "how the process ended", values=Exit)
+EXIT_CODE = attribute("process.exit.code", "int", "the exit code, or minus the number of the signal that ended it")
+EXCEPTION_MESSAGE = attribute("exception.message", "string", "the exception's message")
+EXIT_SECONDARY = attribute(
+    "pytorch.exit.secondary",
+    "boolean",
+    "set for an error in talking to other ranks, which is what their failure causes",
+)
+EXIT_OUT_OF_MEMORY = attribute("pytorch.exit.out_of_memory", "boolean", "set if memory had run out")
+EXIT_THREAD = attribute(
+    "pytorch.exit.thread", "string", "the thread's name, if the exception was not the main thread's"
+)
+EXIT_PENDING = attribute(
+    "pytorch.exit.pending", "boolean", "set while the process is still in the `finally` or `except` of that exception"
+)
+CHILD_PID = attribute("pytorch.child.pid", "int", "the process id of a child")
+CHILD_RANK = attribute("pytorch.child.rank", "int", "its rank")
+CHILD_STOPPED = attribute("pytorch.child.stopped", "boolean", "set if it was alive until the launcher stopped it")
+
+_ERROR = (
+    ERROR_TYPE,
+    EXCEPTION_MESSAGE,
+    CODE_STACKTRACE,
+    *CODE,
+    EXIT_SECONDARY,
+    EXIT_OUT_OF_MEMORY,
+    DEVICE_ASKED,
+    DEVICE_FREE,
+    EXIT_THREAD,
+)
+EXIT_SPAN = span(
+    "exit",
+    "exit",
+    "The end of a process, with the number of steps that it made. After a failure it has the status ERROR, begins when "
+    "the failure was first seen, and gives the innermost line of your own code",
+    *(EXIT_KIND, EXIT_CODE, STEP_NUMBER, *_ERROR, EXIT_PENDING, CHILD_PID, TIME_BY_USE, PROBES_ON, PROBES_OFF),
+)
+THREAD_FAILED_SPAN = span("thread failed", "exit", "An exception that ended one thread", STEP_NUMBER, *_ERROR)
+CHILD_EXIT_SPAN = span(
+    "child exit",
+    "exit",
+    "What torchrun, `mp.spawn` or `otel-torch run` saw of a process that it started. This is how a signal is known",
+    *(CHILD_PID, CHILD_RANK, CHILD_STOPPED, EXIT_CODE, EXIT_OUT_OF_MEMORY, ERROR_TYPE),
+)
+EXITS = metric("pytorch.exits", "counter", "{process}", "Endings of processes that trained or failed", EXIT_KIND)
+CHILD_FAILURES = metric(
+    "pytorch.child.failures", "counter", "{attempt}", "Attempts that torchrun stopped because a rank had failed"
+)
+
+STATUS_ACTIVITY = attribute("pytorch.status.activity", "string", "what the training thread is in", values=Doing)
+STATUS_RATE = attribute("pytorch.status.rate", "double", "recent steps a second")
+STATUS_LAST_STEP_AGE = attribute("pytorch.status.last_step_age", "double", "the time since the last step", unit="s")
+STATUS_PROCESS = attribute("pytorch.status.process", "string", "tells this process from a later one with its id")
+STATUS_GIL_HELD = attribute("pytorch.status.gil_held", "double", "how long one call has kept the GIL", unit="s")
+STATUS_STUCK = attribute("pytorch.status.stuck", "boolean", "set if that is past the stall timeout, with no lease")
+STATUS_SPAN = span(
+    "status",
+    "status",
+    "A process from its start until now, and what it is doing. It is only ever in the process's `.status.json` file",
+    *(STEP_NUMBER, STATUS_ACTIVITY, STATUS_RATE, STATUS_LAST_STEP_AGE, *CODE, TIME_BY_USE, MEMORY_LEFT, MEMORY_LIMIT),
+    *(STATUS_PROCESS, STATUS_GIL_HELD, STATUS_STUCK),
+)
+
+
+def ended_by(code: int) -> str:
+    """`SIGKILL` for -9, and `exit code 1` for 1."""
+    if code >= 0:
+        return f"exit code {code}"
+    return next((each.name for each in signal.Signals if each == -code), f"signal {-code}")

@@ -1,0 +1,59 @@
+"""The process's CPU and memory. The `process.*` names are OpenTelemetry's own."""
+
+from otel_torch._schema.declare import Values, attribute, metric, value
+
+
+class CpuMode(Values):
+    USER = value("user", "in the process's own code")
+    SYSTEM = value("system", "in the kernel")
+
+
+CPU_MODE = attribute("cpu.mode", "string", "where the time was spent", values=CpuMode)
+
+CPU_TIME = metric("process.cpu.time", "counter", "s", "CPU time of all threads", CPU_MODE)
+MEMORY_USAGE = metric("process.memory.usage", "updown", "By", "Physical memory in use")
+THREAD_COUNT = metric("process.thread.count", "updown", "{thread}", "Threads")
+CPU_WAIT_TIME = metric("pytorch.cpu.wait.time", "counter", "s", "Time that threads were ready to run and had no core")
+CPU_THROTTLED_TIME = metric(
+    "pytorch.cpu.throttled.time", "counter", "s", "Time that the container was held back by its CPU limit"
+)
+MEMORY_FREE = metric("pytorch.memory.free", "gauge", "By", "Memory left to the container's limit, or else the host's")
+
+MEMORY_READINGS = attribute(
+    "pytorch.memory.readings", "int[]", "the process's own memory, without mapped files, at even intervals", unit="By"
+)
+MEMORY_LEFT = attribute(
+    "pytorch.memory.left", "int", "memory left to the container's limit, or else the host's", unit="By"
+)
+MEMORY_LIMIT = attribute("pytorch.memory.limit", "int", "that limit", unit="By")
+MEMORY_HOARD = attribute("pytorch.memory.hoard", "string", "a variable of yours that grows while the memory does")
+MEMORY_HOARD_FILE = attribute("pytorch.memory.hoard.file", "string", "the file that adds to it")
+MEMORY_HOARD_LINE = attribute("pytorch.memory.hoard.line", "int", "the line that adds to it")
+CPU_CORES = attribute(
+    "pytorch.cpu.cores", "double", "the cores that the process may use, by its affinity and CPU limit"
+)
+CPU_SHARERS = attribute("pytorch.cpu.sharers", "int", "the ranks on this host that share those cores")
+CPU_THREADS = attribute("pytorch.cpu.threads", "int", "`torch.get_num_threads()`")
+CPU_THREADS_SET_IN_CODE = attribute(
+    "pytorch.cpu.threads_set_in_code", "boolean", "set if that number is not the one that the environment gives"
+)
+CPU_USED = attribute("pytorch.cpu.used", "double", "CPU time of all threads", unit="s")
+CPU_WAITED = attribute("pytorch.cpu.waited", "double", "time that all threads waited for a core", unit="s")
+CPU_TRAINER_WAITED = attribute("pytorch.cpu.trainer_waited", "double", "the training thread's part of that", unit="s")
+CPU_THROTTLED = attribute(
+    "pytorch.cpu.throttled", "double", "time that the CPU limit held the container back", unit="s"
+)
+
+OF_A_WINDOW = (
+    *(MEMORY_READINGS, MEMORY_LEFT, MEMORY_LIMIT, MEMORY_HOARD, MEMORY_HOARD_FILE, MEMORY_HOARD_LINE),
+    *(
+        CPU_CORES,
+        CPU_SHARERS,
+        CPU_THREADS,
+        CPU_THREADS_SET_IN_CODE,
+        CPU_USED,
+        CPU_WAITED,
+        CPU_TRAINER_WAITED,
+        CPU_THROTTLED,
+    ),
+)

@@ -1,0 +1,151 @@
+"""The one parser of the OTEL_EXPORTER_OTLP_* variables, for the job's exporter, `send` and `doctor`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import SplitResult, urlsplit
+from urllib.parse import unquote as percent_decode
+
+from otel_torch._settings.values import Reader, choice, parse_duration, parse_switch, unquote
+
+HTTP = "http/protobuf"
+GRPC = "grpc"
+SIGNALS = ("traces", "metrics")
+LONGEST_TIMEOUT = 300.0
+
+_HEADER_NAME = re.compile(r"[\w!#$%&*+.^`|~-]+", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Otlp:
+    """Where and how one signal is sent over the network."""
+
+    signal: str
+    url: SplitResult = field(repr=False)
+    protocol: str
+    headers: Mapping[str, str] = field(repr=False)
+    timeout: float
+    compression: str
+    certificate: str | None
+    client_certificate: str | None
+    client_key: str | None
+
+    @property
+    def endpoint(self) -> str:
+        return self.url.geturl()
+
+    @property
+    def address(self) -> str:
+        """The host, and the port if one was given."""
+        return self.url.netloc.rpartition("@")[2]
+
+    @property
+    def shown(self) -> str:
+        """The endpoint without the credentials that a URL may hold."""
+        return without_credentials(self.url)
+
+    @property
+    def advice(self) -> str:
+        """What to try when the endpoint takes no data."""
+        if (self.url.port, self.protocol) == (4317, HTTP):
+            return "4317 is the gRPC port: use 4318, or set OTEL_EXPORTER_OTLP_PROTOCOL=grpc"
+        if (self.url.port, self.protocol) == (4318, GRPC):
+            return f"4318 is the HTTP port: use 4317, or set OTEL_EXPORTER_OTLP_PROTOCOL={HTTP}"
+        return (
+            f"check the collector, OTEL_EXPORTER_OTLP_ENDPOINT and OTEL_EXPORTER_OTLP_PROTOCOL (now {self.protocol}), "
+            "or set OTEL_TORCH_DIR to write files"
+        )
+
+    def without_secrets(self, text: str) -> str:
+        """For what a server or a library says, which may quote the request."""
+        tokens = (value.rpartition(" ")[2] for value in self.headers.values())  # As in "Bearer TOKEN".
+        for secret in filter(None, (*self.headers.values(), *tokens, self.url.password, self.url.query)):
+            text = text.replace(secret, "***")
+        return text
+
+
+def without_credentials(url: SplitResult) -> str:
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def is_set(env: Reader, signal: str) -> bool:
+    """Whether the user has chosen an endpoint for this signal."""
+    return env.text(_variable(env, signal, "ENDPOINT")) is not None
+
+
+def parse(env: Reader, signal: str) -> Otlp | None:
+    """None if the endpoint is no URL. That is then the last of `env.problems`."""
+
+    def variable(setting: str) -> str:
+        return _variable(env, signal, setting)
+
+    protocol = env.get(variable("PROTOCOL"), _protocol, HTTP)
+    url = _url(env, signal, protocol)
+    if url is None:
+        return None
+    transport = "GRPC" if protocol == GRPC else "HTTP"
+    for infix in ("", f"{signal.upper()}_"):
+        if env.text(name := f"OTEL_PYTHON_EXPORTER_OTLP_{transport}_{infix}CREDENTIAL_PROVIDER"):
+            env.problems.append(f"{name} is not used; set OTEL_EXPORTER_OTLP_HEADERS, or use opentelemetry-instrument")
+    # The SDK's HTTP exporter trusts this file too, through `requests`.
+    bundle = env.text("REQUESTS_CA_BUNDLE") if protocol == HTTP else None
+    return Otlp(
+        signal=signal,
+        url=url,
+        protocol=protocol,
+        headers=_headers(env, variable("HEADERS")),
+        timeout=env.get(variable("TIMEOUT"), _timeout, 10.0),
+        compression=env.get(variable("COMPRESSION"), choice("none", "gzip", "deflate"), "none"),
+        certificate=env.text(variable("CERTIFICATE")) or bundle,
+        client_certificate=env.text(variable("CLIENT_CERTIFICATE")),
+        client_key=env.text(variable("CLIENT_KEY")),
+    )
+
+
+def _variable(env: Reader, signal: str, setting: str) -> str:
+    specific = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{setting}"
+    return specific if env.text(specific) else f"OTEL_EXPORTER_OTLP_{setting}"
+
+
+def _url(env: Reader, signal: str, protocol: str) -> SplitResult | None:
+    name = _variable(env, signal, "ENDPOINT")
+    text = env.text(name) or f"http://localhost:{4317 if protocol == GRPC else 4318}"
+    if "://" not in text:
+        insecure = env.get(_variable(env, signal, "INSECURE"), parse_switch, not text.endswith(":443"))
+        text = f"{'http' if insecure else 'https'}://{text}"
+    try:
+        url = urlsplit(text)
+        if url.scheme not in ("http", "https") or not url.hostname or url.port == 0 or " " in text:
+            raise ValueError(text)
+    except ValueError:
+        # The value is not shown, because a URL may hold a password.
+        env.problems.append(f"{name} is not a URL such as http://host:4318; nothing is sent to it")
+        return None
+    if protocol == GRPC:
+        return url._replace(path="")
+    if name == "OTEL_EXPORTER_OTLP_ENDPOINT":
+        return url._replace(path=re.sub(r"(/v1/(traces|metrics|logs))?/*$", "", url.path, count=1) + f"/v1/{signal}")
+    return url._replace(path=url.path or f"/v1/{signal}")
+
+
+def _protocol(value: str) -> str:
+    return HTTP if value.lower() == "http" else choice(HTTP, GRPC)(value)
+
+
+def _timeout(value: str) -> float:
+    """The specification means milliseconds, and Python's SDK seconds. Both are in use, and only the size tells."""
+    seconds = parse_duration(value)
+    if seconds > LONGEST_TIMEOUT and not value[-1].isalpha():
+        seconds /= 1000
+    return min(seconds, LONGEST_TIMEOUT)
+
+
+def _headers(env: Reader, name: str) -> dict[str, str]:
+    headers = {}
+    for position, pair in enumerate((env.text(name) or "").split(","), 1):
+        key, equals, value = (percent_decode(part.strip()) for part in pair.partition("="))
+        if equals and _HEADER_NAME.fullmatch(key) and value.isascii() and value.isprintable():
+            headers[key.lower()] = unquote(value)
+        elif pair.strip():
+            env.problems.append(f"entry {position} of {name} is not name=value, and is ignored")
+    return headers

@@ -1,0 +1,75 @@
+"""This rank's place in each process group."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+HISTORY = 256
+
+
+class Operation(NamedTuple):
+    """A collective or p2p operation that this rank has issued."""
+
+    op: str
+    seq: int
+    start: int  # Nanoseconds since the epoch.
+    dtype: object
+    sizes: Sequence[int]
+    bytes: int
+    peer: int | None  # For p2p, the other side's rank in the group.
+    thread: int | None = None  # The thread that issued it, where that is known.
+
+    @property
+    def dtype_name(self) -> str | None:
+        return None if self.dtype is None else str(self.dtype).removeprefix("torch.")
+
+
+@dataclass
+class Traffic:
+    """What one source has seen of a group's operations."""
+
+    open: dict[int, Operation] = field(default_factory=dict)
+    last: Operation | None = None  # The latest collective.
+    history: deque[Operation] = field(default_factory=lambda: deque(maxlen=HISTORY))  # The latest collectives.
+
+    def issued(self, collective: Operation) -> None:
+        if self.last is None or self.last.seq != collective.seq:  # The parts of a coalesced call share a number.
+            self.history.append(collective)
+            self.last = collective
+
+
+@dataclass(eq=False)
+class Group:
+    name: str  # Unique in the job, and the same on each rank.
+    label: str  # What people call it.
+    backend: str  # Several are joined by commas, as in `gloo,nccl`.
+    spans_world: bool
+    made: int = 0  # When, in nanoseconds since the epoch, or 0 if before the plugin was switched on.
+    # The collectives probe owns these three.
+    counted: bool = False  # Whether hooks count its operations. If not, the flight recorder does.
+    tracked: bool = False  # Whether hooks see its operations finish. If not, the flight recorder does.
+    hooked: Traffic = field(default_factory=Traffic)
+    # The flight_recorder probe owns this one. Each backend has a recorder of its own.
+    recorded: dict[str, Traffic] = field(default_factory=lambda: defaultdict(Traffic))
+
+    @property
+    def backends(self) -> list[str]:
+        return self.backend.split(",")
+
+    @property
+    def lanes(self) -> dict[str, Traffic]:
+        """The traffic of each backend, by a name that is the same on each rank.
+
+        Backends number their operations apart, so two numbers can be compared only within one lane.
+        """
+        if len(self.backends) == 1:
+            return {self.name: self.traffic}
+        return {f"{self.name}/{backend}": self.recorded[backend] for backend in self.backends}
+
+    @property
+    def traffic(self) -> Traffic:
+        """Of several lanes, the device's."""
+        if self.tracked:
+            return self.hooked
+        return self.recorded[next((backend for backend in self.backends if backend != "gloo"), "gloo")]

@@ -1,0 +1,90 @@
+"""When the job last moved, in what way, and on which thread. Times are `time.monotonic()`."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from otel_torch._base.threads import ident
+
+Kind = Literal[
+    "start",
+    "step",
+    "heartbeat",
+    "batch",
+    "collective",
+    "group",
+    "lease",
+    "wait",
+    "forward",
+    "resumed",
+    "exit",
+    "replay",
+    "device",
+]
+
+
+class Mark(NamedTuple):
+    time: float
+    kind: Kind
+    thread: int | None
+
+
+class Progress:
+    """Probes report here, and only these methods write. Each write is one assignment, so readers need no lock."""
+
+    def __init__(self, changed: Callable[[], object]) -> None:
+        """`changed` is called when progress begins or ceases to be expected."""
+        self._changed = changed
+        self.training_thread = threading.main_thread().ident
+        self._noted = Mark(time.monotonic(), "start", None)
+        self.last_step = 0.0
+        self.expected = False  # Whether there has been a step or a heartbeat, and training is not over.
+        self.in_step_with_all = 0.0  # When a collective among all ranks last finished.
+
+    @property
+    def last(self) -> Mark:
+        noted, stepped = self._noted, self.last_step
+        return Mark(stepped, "step", self.training_thread) if stepped > noted.time else noted
+
+    def quiet(self) -> float:
+        return time.monotonic() - max(self._noted.time, self.last_step)
+
+    def trains_on(self, thread: int | None) -> bool:
+        """False for a thread of the job's that works beside the one that trains, as to exchange statistics.
+
+        Python does not list autograd's threads, which do the training thread's work.
+        """
+        if thread in (None, self.training_thread) or not self.expected:
+            return True
+        return all(each.ident != thread or isinstance(each, threading._DummyThread) for each in threading.enumerate())
+
+    def note(self, kind: Kind, thread: int | None) -> None:
+        """`thread` is the job's thread that moved, or None if that is not known."""
+        self._noted = Mark(time.monotonic(), kind, thread)
+
+    def stepped(self) -> None:
+        self.training_thread = ident()
+        self.last_step = time.monotonic()
+        if not self.expected:
+            self._expect(True)
+
+    def heartbeat(self) -> None:
+        self.note("heartbeat", ident())
+        if not self.expected:
+            self._expect(True)
+
+    def collective_finished(self, thread: int | None, among_all: bool) -> None:
+        if not self.trains_on(thread):
+            return
+        self.note("collective", thread)
+        if among_all:
+            self.in_step_with_all = self.last.time
+
+    def training_over(self) -> None:
+        """The rest may take as long as it likes."""
+        self._expect(False)
+
+    def _expect(self, expected: bool) -> None:
+        self.expected = expected
+        self._changed()

@@ -1,0 +1,120 @@
+"""Where each step ended. Times are nanoseconds since the epoch."""
+
+import operator
+import threading
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from opentelemetry.trace import SpanContext
+
+from otel_torch._base.text import Attributes
+from otel_torch._schema import names
+from otel_torch._signals.metrics import Metrics
+
+CAPACITY = 16384
+FIRST_STEPS = 5
+BRIEF = 20 * 10**6  # No step that is shorter counts as slow.
+
+
+class Leaf(NamedTuple):
+    """Something that becomes a span only if the step that it began in is kept."""
+
+    start: int
+    end: int
+    name: str
+    attributes: Callable[[], Attributes] = dict
+
+
+class Step:
+    """One step, or a run of brief ones that nothing refers to. That has the number of its last."""
+
+    # These three are known once the worker has taken the step from the log.
+    end: int = 0
+    durations: Sequence[int] = ()
+    batches: int = 0  # In each step.
+    kept: str | None = None
+    context: SpanContext | None = None
+    held: tuple[Leaf, ...] = ()
+    children: int = 0
+    compiles: int = 0
+    # The device probe owns these two.
+    awaits_device: bool = False
+    on_device: int | None = None  # How long it took there.
+
+    def __init__(self, number: int, start: int) -> None:
+        self.number = number
+        self.start = start
+
+
+class StepLog:
+    """The job's thread only notes a time. Most steps of a fast job never get an object of their own."""
+
+    def __init__(self, metrics: Metrics, started: int) -> None:
+        self._metrics = metrics
+        self._lock = threading.RLock()
+        self._first, self._start = 0, started  # Of the oldest step that has not been taken.
+        self._ends: list[int] = []
+        self._fetches: deque[int] = deque(maxlen=CAPACITY)
+        self._referred_to: dict[int, Step] = {}
+        # The hot path, which takes no lock. Whoever calls `note_end` must call `advance` instead now and then.
+        self.note_end, self.note_batch = self._ends.append, self._fetches.append
+
+    @property
+    def number(self) -> int:
+        """Of the step that is under way. Startup is 0."""
+        with self._lock:
+            return self._first + len(self._ends)
+
+    @property
+    def made(self) -> int:
+        return max(self.number - 1, 0)
+
+    @property
+    def current(self) -> Step:
+        with self._lock:
+            ended = len(self._ends)
+            number, start = self._first + ended, self._ends[ended - 1] if ended else self._start
+            return self._referred_to.setdefault(number, Step(number, start))
+
+    def advance(self, now: int) -> None:
+        """End the current step, and begin the next."""
+        if len(self._ends) >= CAPACITY:
+            _, times, _ = self._remove_ended()
+            self._metrics.drop(names.Drop.STEP_QUEUE, len(times) - 1)
+        self._ends.append(now)
+
+    def take(self, every: int) -> list[Step]:
+        """The steps that have ended since the last call, with each `every`th by itself. For one thread at a time."""
+        first, times, referred_to = self._remove_ended()
+        durations, fetches = list(map(operator.sub, times[1:], times)), self._fetches_until(times[-1])
+
+        def between(begin: int, end: int) -> Step:
+            step = referred_to.get(first + begin) or Step(first + end - 1, times[begin])
+            step.end, step.durations = times[end], durations[begin:end]
+            step.batches = (bisect_right(fetches, step.end) - bisect_right(fetches, step.start)) // (end - begin)
+            return step
+
+        cuts = {0, len(durations)}
+        for number, duration in enumerate(durations, first):
+            if duration >= BRIEF or number <= FIRST_STEPS or number % every == 0 or number in referred_to:
+                cuts |= {number - first, number - first + 1}
+        return [between(begin, end) for begin, end in pairwise(sorted(cuts))]
+
+    def _remove_ended(self) -> tuple[int, list[int], dict[int, Step]]:
+        """The number of the first, its start and each one's end, and those that something refers to."""
+        with self._lock:
+            first, times = self._first, [self._start, *self._ends[:]]
+            del self._ends[: len(times) - 1]
+            self._first, self._start = first + len(times) - 1, times[-1]
+            referred_to = self._referred_to
+            self._referred_to = {number: step for number, step in referred_to.items() if number == self._first}
+        return first, times, referred_to
+
+    def _fetches_until(self, moment: int) -> list[int]:
+        fetches = []
+        while self._fetches and self._fetches[0] <= moment:
+            fetches.append(self._fetches.popleft())
+        return fetches

@@ -1,0 +1,117 @@
+"""Whether a thread that makes no progress is visibly working: by its stack, its CPU time and its I/O."""
+
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from otel_torch._base import machine, threads
+from otel_torch._torch import frames
+from otel_torch._torch.frames import Line
+
+LOOKS = 8
+# A loop that polls and sleeps stays below each of these.
+CPU_SHARE = 0.05
+BYTES_A_SECOND = 100_000
+CHANGED_SHARE = 0.3
+
+# A thread in one of these waits for work that it has handed to another thread or process.
+_DELEGATES = tuple(frames.STDLIB + name for name in ("concurrent/", "multiprocessing/", "subprocess.py", "queue.py"))
+_RECEIVES = tuple(frames.STDLIB + name for name in ("socket.py", "ssl.py"))
+
+# "cpu" is the weakest: a thread that waits for a GPU spins.
+Sign = Literal["stack", "io", "helpers", "cpu"]
+
+
+class Work(NamedTuple):
+    cpu: float
+    bytes: int
+
+
+class Look(NamedTuple):
+    time: float
+    place: tuple[Line, ...]
+    own: Work
+    on_disk: bool  # In a system call that waits for a disk.
+    receiving: bool
+    helpers: dict[str, Work]
+
+
+def sign_of_work(looks: Sequence[Look]) -> Sign | None:
+    if len(looks) < 3:
+        return None
+    first, last = looks[0], looks[-1]
+    seconds = last.time - first.time
+
+    def moves_data(before: Work, after: Work) -> bool:
+        return after.bytes - before.bytes >= BYTES_A_SECOND * seconds
+
+    def computes(before: Work, after: Work) -> bool:
+        return after.cpu - before.cpu >= CPU_SHARE * seconds
+
+    ((_, unchanged),) = Counter(look.place for look in looks).most_common(1)
+    if len(looks) - unchanged >= max(2, CHANGED_SHARE * len(looks)):
+        return "stack"
+    # The kernel counts no bytes for a socket, but a thread wakes for each piece that arrives.
+    downloads = all(b.receiving and b.own.cpu > a.own.cpu for a, b in pairwise(looks))
+    if moves_data(first.own, last.own) or downloads or sum(look.on_disk for look in looks) > len(looks) / 2:
+        return "io"
+    for name, after in last.helpers.items():
+        before = next(look.helpers[name] for look in looks if name in look.helpers)
+        if computes(before, after) or moves_data(before, after):
+            return "helpers"
+    return "cpu" if computes(first.own, last.own) else None
+
+
+class Effort:
+    def __init__(self) -> None:
+        self._looks: deque[Look] = deque(maxlen=LOOKS)
+        self._thread: int | None = None
+        self.sign: Sign | None = None
+        self.last_seen = 0.0  # By `time.monotonic()`.
+
+    def forget(self) -> None:
+        self._looks.clear()
+        self.sign = None
+
+    def is_due(self, timeout: float) -> bool:
+        """The looks cover a quarter of the timeout, or 2 s."""
+        return not self._looks or time.monotonic() - self._looks[-1].time >= min(timeout, 600) / 4 / LOOKS
+
+    def look(self, thread: int | None, stack: Sequence[Line], loading: bool) -> None:
+        if thread != self._thread:
+            self._thread = thread
+            self.forget()
+        task = threads.task_of(thread) or 0
+        waits_for_others = loading or any(_delegates(line) for line in stack[-4:])
+        self._looks.append(
+            Look(
+                time=time.monotonic(),
+                place=tuple(stack[-8:]),
+                own=Work(machine.schedule(task).ran, sum(machine.io(task))),
+                on_disk=machine.stat(f"self/task/{task}")[:1] == ["D"],
+                receiving=bool(stack) and stack[-1].file.startswith(_RECEIVES),
+                helpers=_helpers(task) if waits_for_others else {},
+            )
+        )
+        self.sign = sign_of_work(self._looks)
+        if self.sign:
+            self.last_seen = self._looks[len(self._looks) // 2].time
+
+
+def _delegates(line: Line) -> bool:
+    joins = line.file == frames.STDLIB + "threading.py" and line.function == "join"
+    return joins or line.file.startswith(_DELEGATES) or "/joblib/" in line.file or "os.system(" in frames.source(line)
+
+
+def _helpers(task: int) -> dict[str, Work]:
+    others = set(machine.tasks()) - {str(task), *map(str, threads.ours.copy().values())}
+    found = {other: Work(machine.schedule(other).ran, sum(machine.io(other))) for other in others}
+    for pid in machine.descendants():
+        ticks = sum(map(int, machine.stat(pid)[11:15]))
+        found[f"process {pid}"] = Work(ticks / os.sysconf("SC_CLK_TCK"), sum(machine.io(pid, pid)))
+    times = os.times()
+    found["children that have ended"] = Work(times.children_user + times.children_system, 0)
+    return found

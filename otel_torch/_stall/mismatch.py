@@ -1,0 +1,96 @@
+"""Who is at fault when the ranks are all waiting, but not for the same thing."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from otel_torch._schema.names import Op, Pattern, StallKind
+from otel_torch._stall import phrases
+from otel_torch._stall.chain import Blockage
+from otel_torch._stall.state import RankState, Verdict
+
+MAX_SHOWN = 4
+# A call that has followed the same call this often is part of the job's pattern.
+HABIT = 2
+
+
+class _Side(NamedTuple):
+    """Ranks that wait in the same call."""
+
+    ranks: list[int]
+    witness: RankState
+
+    @property
+    def familiar(self) -> int:
+        return self.witness.waiting.familiar if self.witness.waiting else 0
+
+
+def in_one_group(blockage: Blockage, states: Mapping[int, RankState], waiters: list[int], seconds: float) -> Verdict:
+    sides = [
+        _Side(ranks, next((states[rank] for rank in ranks if states[rank].waiting), states[ranks[0]]))
+        for _, ranks in blockage.calls
+    ]
+    parts = [
+        f"{phrases.ranks(ranks, 'calls', 'call')} {phrases.operation(issued)} at {phrases.place(states[ranks[0]])}"
+        for issued, ranks in blockage.calls[:MAX_SHOWN]
+    ]
+    assert blockage.waiter.waiting is not None
+    where = f"#{blockage.calls[0][0].seq} on {phrases.group(blockage.waiter.waiting)}"
+    return _verdict(f"mismatch in {where}: {'; '.join(parts)}", sides, waiters, seconds, blockage.waiter)
+
+
+def in_a_circle(found: Sequence[Blockage], waiters: list[int], seconds: float) -> Verdict:
+    parts = [
+        f"{phrases.ranks(e.waiters, 'waits', 'wait')} in {phrases.collective(e.waiter)}" for e in found[:MAX_SHOWN]
+    ]
+    sides = [_Side(each.waiters, each.waiter) for each in found if each.missing]
+    verdict = _verdict(f"the ranks wait for each other: {'; '.join(parts)}", sides, waiters, seconds, found[0].waiter)
+    calls = {side.witness.waiting.issued.op for side in sides if side.witness.waiting}
+    pattern = Pattern.ALL_SEND if calls == {Op.SEND} else Pattern.ALL_RECEIVE if calls == {Op.RECV} else None
+    return verdict._replace(pattern=pattern)
+
+
+def of_tags(states: Mapping[int, RankState], waiters: list[int], seconds: float) -> Verdict | None:
+    """A send and its recv have both been called, and pass each other by."""
+    for sender in states.values():
+        send = sender.waiting
+        receiver = states.get(send.peer) if send and send.issued.op == Op.SEND and send.peer is not None else None
+        recv = receiver.waiting if receiver else None
+        if send and receiver and recv and None not in (send.tag, recv.tag) and send.tag != recv.tag:
+            summary = (
+                f"rank {sender.rank} sends with tag {send.tag} at {phrases.place(sender)}, and rank {receiver.rank} "
+                f"receives with tag {recv.tag} at {phrases.place(receiver)}"
+            )
+            both = sorted((sender.rank, receiver.rank))
+            rest = sorted(set(waiters).difference(both))
+            return Verdict(
+                StallKind.MISMATCH,
+                summary,
+                seconds,
+                fatal=True,
+                culprits=both,
+                waiters=rest,
+                waiter=sender,
+                pattern=Pattern.TAGS,
+            )
+    return None
+
+
+def _verdict(summary: str, sides: list[_Side], waiters: list[int], seconds: float, anyone: RankState) -> Verdict:
+    """The largest side is right. Between equals, the one that keeps to the pattern of the earlier steps is."""
+    most = max(len(side.ranks) for side in sides)
+    largest = [side for side in sides if len(side.ranks) == most]
+    right = largest
+    if len(largest) > 1:
+        right = [side for side in largest if side.familiar >= HABIT]
+        if len(right) != 1 or any(0 < side.familiar < HABIT for side in largest):
+            right = []
+    elif len(sides) == 1:
+        right = []
+    odd = sorted(rank for side in sides if side not in right for rank in side.ranks)
+    if len(largest) > 1:
+        summary += (
+            f"; {phrases.ranks(odd)} left the pattern of the earlier steps" if right else "; either may be at fault"
+        )
+    waiter = right[0].witness if right and right[0].witness.waiting else anyone
+    rest = sorted(set(waiters).difference(odd))
+    return Verdict(StallKind.MISMATCH, summary, seconds, fatal=True, culprits=odd, waiters=rest, waiter=waiter)

@@ -1,0 +1,218 @@
+"""Reads the requests in one OTLP JSON file, in time and memory that are bounded by the file's size."""
+
+from __future__ import annotations
+
+import codecs
+import gc
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TextIO
+
+MAX_LINE_BYTES = 32 * 2**20
+MAX_NESTING = 64
+# In one line or one indented request. Python needs up to 200 bytes for a value that takes 3 in the file.
+MAX_VALUES = 2_000_000
+# Telemetry packs to between a tenth and a fiftieth, and a packed line takes well over 10 bytes.
+MAX_EXPANSION, FREE_BYTES = 200, 16 * 2**20
+VALUES_PER_BYTE = 20
+BYTES_PER_ENTRY, FREE_ENTRIES = 10, 100_000
+# Past these, a file is taken not to be telemetry, and the rest of it is not read.
+_MAX_SKIPPED_BYTES = 4 * MAX_LINE_BYTES
+_MAX_BAD_LINES_IN_A_ROW = 1000
+
+DAMAGE = (OSError, EOFError, zlib.error)
+
+_SIGNAL_KEYS = ("resourceSpans", "resourceMetrics", "resourceLogs")
+_OPENS_INDENTED = re.compile(r'\s*(\[|(\[\s*)?\{(\s*"resource\w+"\s*:[\s\[{]*)?)\s*')
+# Files joined with `cat` have a byte order mark in the middle too.
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+_DECODER = json.JSONDecoder()
+_TOO_LONG = f"is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
+_TOO_WIDE = f"holds more than the limit of {MAX_VALUES:,} values"
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
+
+
+class Loss(str):
+    """A warning that compiles, stalls or other rare events may be missing. A gate cannot vouch for such a run."""
+
+
+class _Fault(NamedTuple):
+    why: str
+    position: int = 0
+
+
+class _GiveUp(Exception):
+    """The rest of the file is beyond a limit."""
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[TextIO, IO[bytes]]]:
+    """The file's text, and the file itself."""
+    with open(path, "rb") as raw:
+        if raw.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
+            raise OSError("it is compressed with zstd: unpack it with `zstd -d`")
+        data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        # Windows PowerShell's `>` writes UTF-16.
+        is_utf16 = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with io.TextIOWrapper(data, "utf-16" if is_utf16 else "utf-8-sig", "replace") as text:
+            yield text, raw
+
+
+class JsonFile:
+    def __init__(self, path: Path, advance: Callable[[int], None]) -> None:
+        self.line = 0
+        self._path = path
+        self._advance = advance
+        self._position = self._unpacked = self._values = self._entries = self._bad_in_a_row = 0
+        self._has_requests = False
+        # Summed up, so that a million bad lines give one warning: each cause's first line, and its count.
+        self._skipped: dict[str, list[int]] = {}
+        self._stopped: str | None = None
+
+    def requests(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each request, and the line where it begins."""
+        try:
+            with opened(self._path) as (self._text, self._raw):
+                yield from self._read()
+        except FileNotFoundError:  # Its job has removed it since it was listed.
+            return
+        except _GiveUp as limit:
+            self._stopped = Loss(f"{self._path}: {limit}, so the rest of the file was not read.")
+        except EOFError:
+            self._stopped = Loss(
+                f"{self._path}: the gzip data ends early, so the file is incomplete or still being written."
+            )
+        except DAMAGE as error:
+            why = getattr(error, "strerror", None) or error
+            self._stopped = Loss(f"{self._path}: cannot be read to its end ({why}).")
+
+    def problems(self) -> Iterator[str]:
+        for why, (first, count) in self._skipped.items():
+            others = f", with {count - 1:,} more like it" if count > 1 else ""
+            message = f"{self._path}: line {first} {why}; skipped{others}."
+            yield Loss(message) if why in (_TOO_LONG, _TOO_WIDE, _TOO_DEEP) else message
+        if self._stopped:
+            yield self._stopped
+
+    def _read(self) -> Iterator[tuple[dict[str, Any], int]]:
+        while text := self._text.readline(MAX_LINE_BYTES + 1):
+            self.line += 1
+            first = self.line
+            if len(text) > MAX_LINE_BYTES and not text.endswith("\n"):
+                self._skip(first, _TOO_LONG)
+                self._charge(len(text) + self._pass_rest_of_line())
+                continue
+            if len(text) < 100 and _OPENS_INDENTED.fullmatch(text.removeprefix("\ufeff")):
+                text = self._indented(text)
+            # Counting is slow, and a short line of a file that is not packed can pass no limit on values.
+            must_count = len(text) > MAX_VALUES or self._text.buffer is not self._raw
+            values = sum(map(text.count, "{[,")) if must_count else 0
+            self._charge(len(text), min(values, MAX_VALUES))
+            for body in _parse(text) if values <= MAX_VALUES else [_Fault(_TOO_WIDE)]:
+                if isinstance(body, _Fault):
+                    self._skip(first + text.count("\n", 0, body.position), body.why)
+                    continue
+                self._charge()
+                if body:  # An exporter writes {} for an empty batch.
+                    self._bad_in_a_row, self._has_requests = 0, True
+                    yield body, first
+            if self._bad_in_a_row >= _MAX_BAD_LINES_IN_A_ROW:
+                # With no request before, it is some other file, such as a log of the loss.
+                message = f"{self._path}: nothing readable for {self._bad_in_a_row:,} lines, so the rest was not read."
+                self._stopped = Loss(message) if self._has_requests else message
+                return
+
+    def _indented(self, opening: str) -> str:
+        """The lines from this one to a closing bracket at the margin, or else to the end of the file."""
+        first, previous, whole = self.line, opening, io.StringIO()
+        size = whole.write(opening)
+        while text := self._text.readline(MAX_LINE_BYTES + 1 - size):
+            self.line += 1
+            size += whole.write(text)
+            if size > MAX_LINE_BYTES or self.line - first > MAX_VALUES:
+                limits = f"{MAX_LINE_BYTES >> 20} MiB and {MAX_VALUES:,} lines"
+                raise _GiveUp(f"the indented JSON from line {first} is beyond the limits of {limits} (try `jq -c`)")
+            if text in ("}\n", "]\n") and previous[0] in " \t":
+                break
+            previous = text
+        return whole.getvalue()
+
+    def _pass_rest_of_line(self) -> int:
+        passed = 0
+        while passed < _MAX_SKIPPED_BYTES:
+            piece = self._text.readline(2**20)
+            passed += len(piece)
+            if not piece or piece.endswith("\n"):
+                return passed
+        raise _GiveUp(f"line {self.line} runs on and on")
+
+    def _charge(self, characters: int = 0, values: int = 0) -> None:
+        """Counts one more line or request against what the bytes read so far allow."""
+        self._unpacked += characters
+        self._values += values
+        self._entries += 1
+        if not self._raw.seekable():  # A pipe has no size to hold it to.
+            return
+        position = self._raw.tell()
+        if position != self._position:
+            self._advance(position - self._position)
+            self._position = position
+        if self._unpacked > FREE_BYTES + MAX_EXPANSION * position:
+            raise _GiveUp(f"by line {self.line} it unpacks to more than the limit of {MAX_EXPANSION} times its size")
+        if self._values > MAX_VALUES + VALUES_PER_BYTE * position:
+            raise _GiveUp(f"by line {self.line} it unpacks to more than the limit of {VALUES_PER_BYTE} values a byte")
+        if self._entries > FREE_ENTRIES + position // BYTES_PER_ENTRY:
+            raise _GiveUp(f"by line {self.line} it is past the limit of {FREE_ENTRIES:,} blank or nearly empty lines")
+
+    def _skip(self, line: int, why: str) -> None:
+        self._skipped.setdefault(why, [line, 0])[1] += 1
+        self._bad_in_a_row += 1
+
+
+def _parse(text: str) -> Iterator[dict[str, Any] | _Fault]:
+    """The requests in the text, and then what is wrong with the rest. Joining files can put several on one line."""
+    position = 0
+    while start := _NOT_SPACE.search(text, position):
+        try:
+            value, position = _DECODER.raw_decode(text, start.start())
+        except RecursionError:
+            yield _Fault(_TOO_DEEP, start.start())
+            return
+        except ValueError as error:
+            yield _fault(text, start.start(), getattr(error, "pos", 0))
+            return
+        if _nested_too_deep(value):
+            yield _Fault(_TOO_DEEP, start.start())
+            return
+        for body in value if value and isinstance(value, list) else [value]:  # `jq -s` makes a list of requests.
+            if not isinstance(body, dict) or (body and not any(key in body for key in _SIGNAL_KEYS)):
+                yield _Fault("is not an OTLP request (it has no resourceSpans or resourceMetrics)", start.start())
+                return
+            yield body
+
+
+def _fault(text: str, start: int, failed_at: int) -> _Fault:
+    """What to say of a value that the parser refused."""
+    opens, closes = (sum(text.count(mark, start, failed_at) for mark in marks) for marks in ("[{", "]}"))
+    if opens - closes > MAX_NESTING:
+        return _Fault(_TOO_DEEP, start)
+    ends_early = not text.endswith("\n") or (failed_at == len(text) and "\n" in text[:-1])
+    if text[start] == "{" and ends_early:
+        return _Fault("is cut off (the process was killed, or is still writing)", start)
+    return _Fault("is not valid JSON", min(failed_at, len(text) - 1))
+
+
+def _nested_too_deep(value: object) -> bool:
+    """The parser's own limit differs between Python versions. The collector gives a whole level in one call."""
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = gc.get_referents(*level)
+        if not level:
+            return False
+    return any(isinstance(item, (list, dict)) for item in level)

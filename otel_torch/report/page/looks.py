@@ -1,0 +1,53 @@
+"""The colour and the row of each category of span, and the colours of stalls and of a job's uses of time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Look(NamedTuple):
+    colour: str  # Light enough for dark text, in both colour schemes.
+    row: int  # Spans that overlap go in different rows of a lane. Rows that a job does not use take no room.
+
+
+ERROR = "#f27a72"
+NOTICE = "#f0c060"
+WAITING = "#a9c9f5"
+
+EXIT = "exit"
+DEFAULT = Look("#cccccc", 2)
+CATEGORIES = {
+    "startup": Look("#b9c2d0", 1),
+    "step": Look("#a5b4cb", 1),
+    "setup": Look("#7fcfc0", 2),
+    "dataloader": Look("#7cc98a", 2),
+    "compile": Look("#f5a951", 2),
+    "checkpoint": Look("#e3a3d3", 2),
+    "device": Look("#8fc7b0", 4),
+    "workers": Look("#a8d8a0", 3),
+    "wait": Look("#bfa0f0", 2),
+    EXIT: Look("#8f9bb0", 2),
+    "collective": Look("#78b0f2", 3),
+    "graph_break": Look("#d6409f", 3),
+    "gc": Look("#d9c84f", 3),
+    "stall": Look(ERROR, 0),
+    "recovered": Look("#f7c1bd", 3),
+    "phase": Look("#f8d3a0", 5),  # Phases nest, so they go last and take the rows below this one too.
+}
+# Bookkeeping: these spans cover time in which the job did other things.
+NOT_DRAWN = frozenset({"profile", "status"})
+
+USES = {
+    "productive": "#5fbf9f",
+    "startup": CATEGORIES["startup"].colour,
+    "compile": CATEGORIES["compile"].colour,
+    "input": WAITING,
+    "checkpoint": CATEGORIES["checkpoint"].colour,
+    "stall": ERROR,
+    "slow_steps": "#d9c84f",
+    "other": "#dcd5c8",
+}
+
+
+def of(category: str) -> Look:
+    return CATEGORIES.get(category, DEFAULT)

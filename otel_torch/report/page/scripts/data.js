@@ -1,0 +1,2 @@
+// What page/data.py worked out.
+export const data = JSON.parse(document.getElementById("data").textContent);

@@ -1,0 +1,47 @@
+// The verdict, the warnings, and a card for each finding.
+import { data } from "./data.js";
+import { $, button, copyButton, element, fill, prose } from "./dom.js";
+import { duration, words } from "./wording.js";
+
+const SHOWN_FINDINGS = 5;
+
+// What a crash costs is the job, whatever its seconds say.
+function costOf({ fatal, kind, cause, seconds, excuse }) {
+  const [large, small] = fatal ? [kind, cause ?? ""] : [duration(seconds), kind];
+  return element("div", "",
+    element("div", "cost", words(large)),
+    element("div", "small", words(small)),
+    excuse && element("div", "small tag", excuse));
+}
+
+function evidenceOf({ evidence, fatal }) {
+  const node = element("details", "", element("summary", "small", "Evidence"), element("pre", "", evidence));
+  node.open = fatal;
+  return node;
+}
+
+function findingCard(finding, follow) {
+  const { summary, place, advice, command, evidence, excuse } = finding;
+  const job = data.jobs[finding.jobIndex];
+  const leadsSomewhere = finding.span || (finding.rank !== undefined && !job.timeline.whyEmpty);
+  return element("li", excuse ? "excused" : "",
+    costOf(finding),
+    element("div", "",
+      element("h3", "", ...prose(summary)),
+      data.jobs.length > 1 && element("p", "small", job.heading),
+      place && element("p", "place", place),
+      element("p", "", ...prose(advice)),
+      command && element("div", "command", element("pre", "", command), copyButton("Copy", () => command)),
+      evidence && evidenceOf(finding)),
+    leadsSomewhere && button("Show on timeline", () => follow(finding)));
+}
+
+export function showFindings(follow) {
+  const card = (finding) => findingCard(finding, follow);
+  const warning = (text) => element("li", "", "Warning: ", ...prose(text));
+  $("verdict").append(...prose(data.verdict));
+  $("verdict").className = data.state;
+  fill($("fatal"), data.findings.filter((finding) => finding.fatal), SHOWN_FINDINGS, card, "crashes");
+  fill($("warnings"), data.warnings, SHOWN_FINDINGS, warning, "warnings");
+  fill($("findings"), data.findings.filter((finding) => !finding.fatal), SHOWN_FINDINGS, card, "findings");
+}

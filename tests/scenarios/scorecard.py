@@ -1,0 +1,51 @@
+"""Runs the project's troubles and healthy jobs, and counts the right answers: scorecard.py [ROUNDS]."""
+
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+import endings
+import gpu_jobs
+import hangs
+import healthy_jobs
+import slow_jobs
+from scenario import run_all
+
+SETS = {
+    "endings": endings.SCENARIOS,
+    "slow jobs": slow_jobs.SCENARIOS,
+    "hangs": hangs.SCENARIOS,
+    "look like hangs": healthy_jobs.SCENARIOS,
+    "simulated GPU": gpu_jobs.on("simulated", gpu_jobs.ON_ANY_CARD),
+}
+COLUMNS = ("troubled", "healthy", "right", "missed", "falsely accused")
+
+
+def score(scenarios):
+    counts = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, result in run_all(folder, scenarios).items():
+            counts["troubled" if result.scenario.finds else "healthy"] += 1
+            grade = "falsely accused" if result.accused else "missed" if result.missed else "right"
+            counts[grade] += 1
+            if grade != "right":
+                print(f"{grade}: {name}\n{result.explanation()}", file=sys.stderr)
+    return counts
+
+
+def show(label, cells):
+    print(f"{label:16}" + "".join(f"{cell:>17}" for cell in cells), flush=True)
+
+
+if __name__ == "__main__":
+    rounds, total = int(sys.argv[1]) if sys.argv[1:] else 1, Counter()
+    show("", COLUMNS)
+    for label, scenarios in SETS.items():
+        counts = sum((score(scenarios) for _ in range(rounds)), Counter())
+        show(label, [counts[column] for column in COLUMNS])
+        total += counts
+    show("in all", [total[column] for column in COLUMNS])
+    sys.exit(bool(total["missed"] or total["falsely accused"]))

@@ -1,0 +1,25 @@
+"""No hang is missed, and no innocent rank is named."""
+
+import pytest
+from hangs import SCENARIOS
+from scenario import run_all
+
+pytestmark = pytest.mark.scenario
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return run_all(tmp_path_factory.mktemp("hangs"), SCENARIOS)
+
+
+@pytest.mark.parametrize("name", [scenario.name for scenario in SCENARIOS])
+def test_it_gets_its_verdict(results, name):
+    result = results[name]
+    assert (result.missed, result.accused) == ([], []), result.explanation()
+
+
+def test_a_hang_that_never_recovers_is_costed_and_booked_to_the_jobs_end(results):
+    result = results["a hang that ends in the group's timeout"]
+    stall, (job,) = result.finding("stall"), result.report["jobs"]
+    assert "went on" not in stall["summary"]
+    assert job["time"]["stall"] == pytest.approx(stall["seconds"], abs=1.5)

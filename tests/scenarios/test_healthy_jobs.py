@@ -1,0 +1,20 @@
+"""No healthy job is ended, or accused."""
+
+import pytest
+from healthy_jobs import SCENARIOS
+from scenario import run_all
+
+pytestmark = pytest.mark.scenario
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    return run_all(tmp_path_factory.mktemp("healthy"), SCENARIOS)
+
+
+@pytest.mark.parametrize("name", [scenario.name for scenario in SCENARIOS])
+def test_it_finishes_with_at_most_a_notice(results, name):
+    result = results[name]
+    assert (result.missed, result.accused) == ([], []), result.explanation()
+    assert all(line.startswith("otel_torch: notice") for line in result.messages), result.stderr
+    assert {job["outcome"] for job in result.report["jobs"]} == {"finished"}
