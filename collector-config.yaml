@@ -3,7 +3,7 @@
 #     otelcol-contrib --config collector-config.yaml
 #
 # Every address is on loopback unless its variable says otherwise. docs/collector.md shows how to
-# filter, sample and redact.
+# filter, sample and redact. For more than a few hundred ranks, use collector-fleet.yaml.
 
 receivers:
   otlp:
@@ -27,6 +27,8 @@ processors:
         where resource.attributes["pytorch.job.id"] != nil
       - set(datapoint.attributes["pytorch.rank"], resource.attributes["pytorch.rank"])
         where resource.attributes["pytorch.rank"] != nil
+      - set(datapoint.attributes["pytorch.job.attempt"], resource.attributes["pytorch.job.attempt"])
+        where resource.attributes["pytorch.job.attempt"] != nil
 
 exporters:
   otlp_http/jaeger:

@@ -1,4 +1,4 @@
-# Jaeger v2 with traces in memory, behind the Collector. Loopback unless the variables say otherwise.
+# Jaeger v2 with traces in a temporary folder, behind the Collector. Loopback unless the variables say otherwise.
 #
 #     jaeger --config deploy/jaeger.yaml
 
@@ -10,17 +10,20 @@ receivers:
 
 exporters:
   jaeger_storage_exporter:
-    trace_storage: memory
+    trace_storage: temporary
 
 extensions:
   jaeger_storage:
     backends:
-      memory:
-        memory:
-          max_traces: 100000
+      temporary:
+        # Not `memory`: in Jaeger 2.12, a search of that store for error=true finds nothing.
+        badger:
+          ephemeral: true
+          ttl:
+            spans: 72h
   jaeger_query:
     storage:
-      traces: memory
+      traces: temporary
     http:
       endpoint: ${env:JAEGER_UI_ADDRESS:-127.0.0.1:16686}
     grpc:
