@@ -93,11 +93,28 @@ class Benchmarks:
             show(f"{what}: on/off, {name}", [on[index] / off[index] for on, off in pairs])
 
     def step(self):
-        for tool, pairs in (("otel_torch", 51), ("control", 21), ("torchtel", 3), ("torch.profiler", 3)):
+        for tool, pairs in (("otel_torch", 9), ("control", 9), ("torchtel", 3), ("torch.profiler", 3)):
             self._show_pairs(f"MLP step, {tool}", self._result("step", tool, pairs))
-        for part, seconds in zip(("hooks", "other threads", "the step"), self._result("step_parts"), strict=True):
-            show(f"MLP step, CPU in {part}", [seconds * 1e6], "µs")
-        show_ratios("MLP step", rounds(3, off=lambda: self._result("whole_process_step", "off"), traceml=self._traceml))
+        apart = rounds(3, off=lambda: self._result("whole_process_step", "off"), traceml=self._traceml)
+        show_ratios("MLP step, wall", apart)
+        show_ratios("MLP step, CPU", apart, CPU)
+
+    def step_parts(self):
+        to = {"OTLP": {}, "files": {"OTEL_TORCH_DIR": "out", "OTEL_EXPORTER_OTLP_ENDPOINT": None}}
+        for batch, pairs, where in ((32, 2000, "OTLP"), (1024, 300, "OTLP"), (32, 2000, "files")):
+            runs = [self._result("step_parts", 30, batch, pairs, **to[where]) for _ in range(3)]
+            show(f"MLP step, batch of {batch}, to {where}, CPU time", [step * 1e6 for step, _ in runs], "µs")
+            for part in runs[0][1]:
+                show(f"  CPU added, {part}", [parts[part] * 100 for _, parts in runs], "%")
+
+    def sampler(self):
+        show(
+            "the sampler, 100 frames deep: share of a core", [100 * each for each in self._result("sampler", 100)], "%"
+        )
+
+    def gpu(self):
+        for tool, pairs in (("otel_torch", 9), ("control", 9), ("torch.profiler", 3)):
+            self._show_pairs(f"GPU step, {tool}", self._result("gpu_step", tool, pairs, OTEL_TORCH_DEVICE=1))
 
     def _traceml(self):
         folder = next(self._folders)
@@ -200,11 +217,10 @@ class Benchmarks:
         quick = {"OTEL_METRIC_EXPORT_INTERVAL": 200, "OTEL_BSP_SCHEDULE_DELAY": 20, "OTEL_EXPORTER_OTLP_ENDPOINT": None}
         steps = 2000
         out = self._job("files", steps, 0.02, ranks=2, plugin=True, OTEL_TORCH_DIR="out", **quick).folder / "out"
-        lines = sum(len(path.read_bytes().splitlines()) for path in out.glob("*.metrics.jsonl"))
-        metrics, traces = (
-            size_of(out, "*.metrics.jsonl") / lines * 8640,
-            size_of(out, "*.traces.jsonl") / 2 / steps * 86400,
-        )
+        # The first 30 exports, of 10 steps each, get more lines than the rest of the day.
+        lines = [line for path in out.glob("*.metrics.jsonl") for line in path.read_bytes().splitlines()[30:]]
+        metrics = sum(map(len, lines)) / 2 / (steps - 300) * 86400
+        traces = size_of(out, "*.traces.jsonl") / 2 / steps * 86400
         show("files per rank and day at one step a second", [(metrics + traces) / 1e6], "MB")
         show("of which metrics", [metrics / 1e6], "MB")
         show("torch.profiler, per step", [self._result("profiler_bytes") / 1e3], "KB")
@@ -233,5 +249,5 @@ if __name__ == "__main__":
         sys.exit(f"no benchmark is called {', '.join(unknown)}; there are {', '.join(known)}")
     print(f"median [quartiles]; {os.cpu_count()} cores; Python {sys.version.split()[0]}; torch {version('torch')}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Receiver()) as loopback:
-        for chosen in sys.argv[1:] or known:
+        for chosen in sys.argv[1:] or [name for name in known if name != "gpu"]:
             getattr(Benchmarks(scratch + f"/{chosen}", loopback), chosen)()

@@ -3,8 +3,8 @@
 import contextlib
 import json
 import os
+import statistics
 import sys
-import threading
 import time
 
 BEGAN = time.perf_counter()
@@ -71,7 +71,7 @@ def switched_on(tool, model):
         yield nothing, nothing
 
 
-def alternate(tool, work, repeats, pairs, model=None):
+def alternate(tool, work, repeats, pairs, model=None, wait=lambda: None):
     """Off and on in turn within one process, with the order swapped each time."""
     timed(work, repeats // 2)
     with switched_on(tool, model):
@@ -81,8 +81,8 @@ def alternate(tool, work, repeats, pairs, model=None):
         measured = {}
         for state in ("off", "on") if pair % 2 else ("on", "off"):
             with switched_on(tool if state == "on" else "off", model) as (after, finish):
-                timed(work, 10)
-                measured[state] = timed(lambda: (work(), after()), repeats, finish)
+                timed(work, 10, wait)
+                measured[state] = timed(lambda: (work(), after()), repeats, lambda: (wait(), finish()))
         results.append([measured["on"], measured["off"]])
     return results
 
@@ -107,19 +107,97 @@ def step(tool, pairs):
     return alternate(tool, work, 600, pairs, model)
 
 
-def step_parts():
-    """Where a step's overhead goes. Unlike a ratio of whole steps, these stand clear of a shared machine's noise."""
-    pin()
-    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
-    hooks = {}
-    for tool in ("off", "otel_torch") * 5:
-        with switched_on(tool, None):
-            hooks[tool] = min(hooks.get(tool, 1), *(timed(optimizer.step, 100)[0] for _ in range(50)))
-    _, work = mlp(256, 32)
+def step_parts(seconds, batch, pairs):
+    """A step's overhead in CPU time: in the hooks, by the same method with no hooks, and on the plugin's threads.
+
+    The hooks go in and out with every step, so that both halves meet the same drift of a shared machine.
+    """
+    hooked = sys.modules["torch.optim.optimizer"]
+    registries = (hooked._global_optimizer_pre_hooks, hooked._global_optimizer_post_hooks)
+    _, work = mlp(256, int(batch))
+
+    def interleaved(hooks):
+        differences = []
+        for pair in range(int(pairs)):
+            took = {}
+            for on in (True, False) if pair % 2 else (False, True):
+                for registry, own in zip(registries, hooks, strict=True):
+                    registry.clear()
+                    registry.update(own if on else {})
+                start = time.thread_time()
+                work()
+                took[on] = time.thread_time() - start
+            differences.append(took[True] - took[False])
+        for registry, own in zip(registries, hooks, strict=True):
+            registry.update(own)
+        return statistics.median(differences)
+
+    def on_other_threads(seconds):
+        """Their CPU time for each second of the training thread's, and that thread's for a step."""
+        steps, own, everything, end = 0, time.thread_time(), time.process_time(), time.monotonic() + float(seconds)
+        while time.monotonic() < end:
+            work()
+            steps += 1
+        own, everything = time.thread_time() - own, time.process_time() - everything
+        return (everything - own) / own, own / steps
+
+    timed(work, 50)
+    control = interleaved(({}, {})), on_other_threads(10)[0]
     with switched_on("otel_torch", None):
-        own, everything = time.thread_time(), timed(work, 22_000)[1]
-        own = (time.thread_time() - own) / 22_000
-    return hooks["otel_torch"] - hooks["off"], everything - own, own
+        settled = time.monotonic() + 60  # The plugin's rounds grow rarer until then.
+        early, _ = on_other_threads(10)
+        while time.monotonic() < settled:
+            work()
+        threads, step = on_other_threads(seconds)
+        hooks = interleaved([registry.copy() for registry in registries])
+    return step, {
+        "hooks": hooks / step,
+        "threads": threads,
+        "threads, in the first 10 s": early,
+        "control": control[0] / step + control[1],
+    }
+
+
+def sampler(depth):
+    """The share of a core that the sampler takes at ten samples a second, of a stack so many frames deep."""
+    from otel_torch._probes.sampler import SamplerProbe
+
+    spent, sample = [], SamplerProbe.sample
+
+    def measured(probe):
+        start = time.thread_time()
+        sample(probe)
+        spent.append(time.thread_time() - start)
+
+    def descend(levels):
+        return descend(levels - 1) if levels else timed(work, 12_000)
+
+    SamplerProbe.sample, (_, work) = measured, mlp(256, 32)
+    with switched_on("otel_torch", None):
+        descend(int(depth))
+    return [10 * each for each in spent[5:]]
+
+
+def gpu_step(tool, pairs):
+    """A step of about 10 ms on the device, with a loader. Each block ends when the device has finished it."""
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(8))).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    batches = iter(torch.utils.data.DataLoader(range(10**9), batch_size=None))
+
+    def step_of(rows):
+        data = torch.randn(rows, 2048, device="cuda")
+
+        def step():
+            next(batches)
+            optimizer.zero_grad()
+            model(data).square().mean().backward()
+            optimizer.step()
+
+        return step
+
+    timed(step_of(2048), 5, torch.cuda.synchronize)
+    rows = int(2048 * 0.01 / timed(step_of(2048), 10, torch.cuda.synchronize)[0])
+    return alternate(tool, step_of(max(rows, 1)), 100, pairs, wait=torch.cuda.synchronize)
 
 
 def whole_process_step(tool):
@@ -230,7 +308,7 @@ def compile_parts(size):
         return hide(measure)
 
     def on_threads():
-        ours = [thread.ident for thread in threading.enumerate() if thread.name.startswith("otel_torch")]
+        ours = list(sys.modules["otel_torch._base.threads"].ours)
         return sum(time.clock_gettime(time.pthread_getcpuclockid(thread)) for thread in ours)
 
     for name in (name for name in vars(Listener) if not name.startswith("_")):
