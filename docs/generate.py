@@ -1,0 +1,93 @@
+"""Writes the parts of the docs that follow from the code's tables: `make docs`.
+
+A part stands between `<!-- generated: NAME -->` and `<!-- end -->`.
+"""
+
+import inspect
+import re
+from pathlib import Path
+
+from otel_torch._schema import names, probes
+from otel_torch.report.rules import RULES
+
+DOCS = Path(__file__).parent
+PART = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+METRIC_KINDS = {"updown": "up-down counter"}
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def code(items):
+    return ", ".join(f"`{item}`" for item in items)
+
+
+def attribute_table(keys):
+    def row(declared):
+        meaning = declared.meaning + (f". One of {code(declared.values.meanings)}" if declared.values else "")
+        return f"`{declared.key}`", declared.type + (f", in {declared.unit}" if declared.unit else ""), meaning
+
+    return table(("attribute", "type", "meaning"), (row(names.ATTRIBUTES[key]) for key in keys))
+
+
+def resource():
+    return attribute_table(names.RESOURCE)
+
+
+def attributes():
+    return attribute_table(key for key in sorted(names.ATTRIBUTES) if key not in names.RESOURCE)
+
+
+def spans():
+    rows = ((f"`{span.name}`", span.meaning, code(span.attributes)) for span in names.SPANS)
+    return table(("span", "what it covers", "attributes"), rows)
+
+
+def metrics():
+    rows = (
+        (f"`{m.name}`", METRIC_KINDS.get(m.kind, m.kind), f"`{m.unit}`", m.description, code(m.attributes))
+        for m in names.METRICS
+    )
+    return table(("metric", "kind", "unit", "what it counts", "attributes"), rows)
+
+
+def values():
+    return "\n".join(
+        f"### `{key}`\n\n" + table(("value", "meaning"), ((f"`{v}`", text) for v, text in each.values.meanings.items()))
+        for key, each in sorted(names.ATTRIBUTES.items())
+        if each.values
+    )
+
+
+def probe_table():
+    rows = (
+        (
+            f"`{probe.name}`" + (f", only with `{probe.opt_in}=1`" if probe.opt_in else ""),
+            probe.watches,
+            probe.cost,
+            code(probe.needs),
+            code(probe.serves),
+        )
+        for probe in probes.PROBES
+    )
+    return table(("probe", "what it watches", "without it", "needs", "also off when all of these are"), rows)
+
+
+def findings():
+    return "\n".join(
+        f"## `{rule.kind}`\n\n{inspect.getdoc(rule.find)}\n\nProbes needed: {code(rule.probes)}.\n" for rule in RULES
+    )
+
+
+PARTS = {part.__name__: part for part in (resource, attributes, spans, metrics, values, probe_table, findings)}
+
+
+def filled(text):
+    return PART.sub(lambda match: match[1] + PARTS[match[2]]() + match[3], text)
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(filled(page.read_text()))
