@@ -285,6 +285,34 @@ def test_a_stall_lasts_until_its_recovery_and_a_leased_pause_is_no_finding(tmp_p
     assert [(s["recovered"], s["expected"]) for s in report["jobs"][0]["stalls"]] == [(True, False), (False, True)]
 
 
+@pytest.mark.parametrize("operation", ["save", "load"])
+@pytest.mark.parametrize(
+    ("pauses", "cost"),
+    [
+        pytest.param({50: [10]}, None, id="once"),
+        pytest.param({50: [0.2] * 50}, None, id="once, in shards"),
+        pytest.param({0: [10], 50: [10]}, None, id="once, and before the first step"),
+        pytest.param({50: [70]}, 70, id="once, for over a minute"),
+        pytest.param({50: [2] * 35}, 70, id="once, in shards, for over a minute"),
+        pytest.param({30: [5], 60: [5]}, 10, id="twice"),
+        pytest.param({50: [10], 100: [10]}, 10, id="once, and again after the last step"),
+        pytest.param({30: [0.1], 60: [0.1]}, None, id="twice, and quick"),
+    ],
+)
+def test_a_checkpoint_is_a_finding_if_it_comes_again_or_takes_a_minute(tmp_path, operation, pauses, cost):
+    labels = {names.CHECKPOINT_OPERATION: operation}
+    with Writer(tmp_path) as writer:
+        for step in range(101):
+            if step:
+                writer.observe(names.STEP_DURATION, 0.1 + sum(pauses.get(step - 1, ())))
+                writer.step(step, writer.now, 0.1)
+            for seconds in pauses.get(step, ()):
+                writer.observe(names.CHECKPOINT_DURATION, seconds, labels)
+                writer.span(f"checkpoint {operation}", writer.now, seconds, labels | {names.STEP_NUMBER: step})
+    expected = [("checkpoint", pytest.approx(cost))] if cost else []
+    assert [(found["cause"], found["seconds"]) for found in findings(tmp_path)] == expected
+
+
 def test_one_stall_that_every_rank_reported_counts_once(tmp_path):
     for rank in range(3):
         with Writer(tmp_path, rank, 3) as writer:

@@ -90,6 +90,7 @@ SCENARIOS = [
             torch.save(torch.zeros(100_000), "shard.pt")
             time.sleep(0.05)
         dist.barrier()
+        train(3)
         """,
         ranks=2,
     ),
@@ -105,6 +106,7 @@ SCENARIOS = [
         if rank == 0:
             torch.save(torch.zeros(100_000), open(into, "wb"))
         dist.barrier()
+        train(3)
         """,
         ranks=2,
         prints='it is in a checkpoint at train.py:10, under a lease "checkpoint"',

@@ -23,6 +23,7 @@ ONCE_SECONDS = 5.0  # A step that was slow only once is worth a finding from thi
 LONG_EXCESS = 0.25
 RARE_SHARE = 0.1
 CHECKPOINT_SECONDS = 2.0
+CHECKPOINT_ONCE_SECONDS = 60.0  # In a short run, any one checkpoint is a large share.
 CHECKPOINT_SHARE = 0.1
 GC_SECONDS = 3.0
 GC_SHARE = 0.2
@@ -50,7 +51,8 @@ def find(job: Job) -> Iterator[Finding]:
     twentieth of the training. Evaluation, a larger batch, a wait for another rank and a pause under `lease()` do not
     count. Nor does what a busy machine explains: the steps must come at a period, take a quarter of a second more, or
     be on a line that usual steps hardly run. Garbage collection counts from 3 s and a fifth of the training. With the
-    `cause` `checkpoint`, saves or loads between steps take 2 s and a tenth of the training. `figures` has the `period`.
+    `cause` `checkpoint`, saves or loads between steps take 2 s and a tenth of the training. If they all follow the same
+    step, they are one checkpoint, which counts from a minute. `figures` has the `period`.
     """
     # Steps count as slow until the usual step has caught up with a slowdown, and a stall makes its step slow too.
     stalled = list(stalls.find(job))
@@ -159,7 +161,9 @@ def _checkpoints(process: Process) -> _Keyed:
         in_all = process.by(names.CHECKPOINT_DURATION, names.CHECKPOINT_OPERATION).get(operation, Histogram())
         count = len(between) + max(in_all.count - len(felt), 0)
         seconds = sum(span.seconds for span in between) + max(in_all.total - sum(span.seconds for span in felt), 0.0)
-        if not between or seconds < max(CHECKPOINT_SECONDS, CHECKPOINT_SHARE * training):
+        after_steps = {span.attributes.get(names.STEP_NUMBER, 0) for span in felt} - {0}
+        least = CHECKPOINT_SECONDS if len(after_steps) > 1 else CHECKPOINT_ONCE_SECONDS
+        if not between or seconds < max(least, CHECKPOINT_SHARE * training):
             continue
         longest = max(between, key=lambda span: span.seconds)
         get, period = longest.attributes.get, period_of([span.attributes[names.STEP_NUMBER] for span in between])
