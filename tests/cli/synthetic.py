@@ -15,6 +15,8 @@ _span_ids = itertools.count(1)
 def encode(value):
     if isinstance(value, list):
         return {"arrayValue": {"values": [encode(item) for item in value]}}
+    if isinstance(value, bool):
+        return {"boolValue": value}
     if isinstance(value, int):
         return {"intValue": str(value)}
     return {"doubleValue" if isinstance(value, float) else "stringValue": value}

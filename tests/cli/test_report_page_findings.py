@@ -204,6 +204,20 @@ def test_a_hang_opens_on_who_waits_for_whom_and_since_when(browser, tmp_path):
         assert "ranks 0-1" in page.locator("#details dd").all_inner_texts()
 
 
+def test_a_hang_that_only_the_status_tells_of_is_drawn_like_any_other(browser, tmp_path):
+    with Writer(tmp_path, 0, 1) as writer:
+        writer.step(1, 0, 100)
+        held = {names.STATUS_STUCK: True, names.STATUS_GIL_HELD: 30.0}
+        writer.span(names.STATUS_SPAN.name, 130, 0, AT_ONE_LINE | held)
+    with opened(browser, page_of(tmp_path)) as page:
+        assert hang(page) == (
+            "rank 0 at /src/model.py:10 is stuck "
+            "since 08:01:40 UTC (100 s into the job), with no recovery in the 30 s recorded"
+        )
+        assert by_lane(page) == {"▸ rank 0": ["stuck"]}
+        assert "From 100 s, reported after 30 s by rank 0" in follow(page, "keeps the GIL")
+
+
 @pytest.mark.parametrize(
     ("attributes", "options", "words", "lanes"),
     [

@@ -4,6 +4,10 @@ import pytest
 from hangs import SCENARIOS
 from scenario import run_all
 
+from otel_torch.report import files, recording
+from otel_torch.report.diagnosis import diagnose
+from otel_torch.report.page.data import page_data
+
 pytestmark = pytest.mark.scenario
 
 
@@ -16,6 +20,15 @@ def results(tmp_path_factory):
 def test_it_gets_its_verdict(results, name):
     result = results[name]
     assert (result.missed, result.accused) == ([], []), result.explanation()
+
+
+@pytest.mark.parametrize("name", [scenario.name for scenario in SCENARIOS])
+def test_the_page_draws_each_of_its_stalls(results, name):
+    recorded = recording.read(files.find_files([results[name].directory]))
+    diagnosis = diagnose(recorded)
+    for figures, job in zip(diagnosis.jobs, page_data(recorded, diagnosis)["jobs"], strict=True):
+        drawn = [hang for hang in job["timeline"]["hangs"] if hang["span"] in job["timeline"]["places"]]
+        assert len(drawn) == len(figures["stalls"])
 
 
 def test_a_hang_that_never_recovers_is_costed_and_booked_to_the_jobs_end(results):

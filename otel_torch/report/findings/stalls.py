@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from otel_torch._base import wording
 from otel_torch._schema import names
@@ -13,6 +13,7 @@ from otel_torch.report.endings import Ending
 from otel_torch.report.findings.finding import NO_SPANS, Finding
 from otel_torch.report.job import Job
 from otel_torch.report.otlp import Span
+from otel_torch.report.process import Process
 
 _ADVICE = {
     StallKind.MISSING_RANKS: (
@@ -86,6 +87,7 @@ class Stall:
     span: Span
     seconds: float
     recovered: bool
+    reporter: Process = field(default_factory=Process, compare=False)  # The span's times are by its clock.
 
     @property
     def kind(self) -> str:
@@ -121,27 +123,23 @@ def stalls(job: Job) -> list[Stall]:
         link: span for process in job.processes for span in process.spans(names.RECOVERED_SPAN) for link in span.links
     }
     found = []
-    for span in sorted((span for process in job.processes for span in process.stalls), key=lambda span: span.end):
+    reported = [(process, span) for process in job.processes for span in process.stalls]
+    for process, span in sorted(reported, key=lambda pair: pair[1].end):
         recovery = recoveries.get(span.span_id)
         seconds = max(span.seconds, recovery.seconds if recovery else 0.0, _compile_seconds(job, span))
-        found.append(Stall(span, seconds, recovery is not None))
+        found.append(Stall(span, seconds, recovery is not None, process))
     found += (stall for ending in job.endings if (stall := _held(ending, found)))
     return [_to_the_end(job, stall, found) for stall in found]
 
 
 def _to_the_end(job: Job, stall: Stall, found: list[Stall]) -> Stall:
     """A hang that nothing shows to have ended lasted as long as the job did."""
-    later_step = any(
-        trace.step is not None and trace.step.start > stall.span.end
-        for process in job.processes
-        if stall.span in process.stalls
-        for trace in process.traces
-    )
+    later_step = any(trace.step is not None and trace.step.start > stall.span.end for trace in stall.reporter.traces)
     overtaken = any(other.recovered and other.span.end > stall.span.end for other in found)
     if stall.recovered or stall.is_notice or later_step or overtaken:
         return stall
-    offset = next((process.clock_offset for process in job.processes if stall.span in process.stalls), 0)
-    return replace(stall, seconds=max(stall.seconds, min((job.end - stall.span.start + offset) / 1e9, job.seconds)))
+    began = stall.span.start - stall.reporter.clock_offset
+    return replace(stall, seconds=max(stall.seconds, min((job.end - began) / 1e9, job.seconds)))
 
 
 def _held(ending: Ending, found: list[Stall]) -> Stall | None:
@@ -161,7 +159,9 @@ def _held(ending: Ending, found: list[Stall]) -> Stall | None:
         names.CODE_FILE: get(names.CODE_FILE),
         names.CODE_LINE: get(names.CODE_LINE),
     }
-    return Stall(replace(status, start=status.end - int(held * 1e9), attributes=attributes), held, recovered=False)
+    start = status.end - int(held * 1e9)
+    span = replace(status, name=names.STALL_SPAN.name, start=start, attributes=attributes, error=True, category=None)
+    return Stall(span, held, recovered=False, reporter=ending.process)
 
 
 def seconds_stalled(job: Job) -> float:

@@ -15,7 +15,7 @@ from otel_torch.report.otlp import Span
 from otel_torch.report.page import hangs, looks
 from otel_torch.report.page.lanes import Lanes, Strings
 from otel_torch.report.page.leads import Leads, job_of
-from otel_torch.report.recording import Job, Recording
+from otel_torch.report.recording import Recording
 
 # What the figures of a column measure, where its name does not say.
 MEASURES = {
@@ -38,7 +38,7 @@ def page_data(recording: Recording, diagnosis: Diagnosis) -> dict[str, Any]:
             wanted[index].append(span)
         findings.append(_finding(finding) | {"jobIndex": index, "span": span.span_id if span else None})
     strings = Strings()
-    jobs = [_job(*parts, strings) for parts in zip(recording.jobs, diagnosis.jobs, wanted, strict=True)]
+    jobs = [_job(*parts, strings) for parts in zip(leads, diagnosis.jobs, wanted, strict=True)]
     return {
         "verdict": plain(diagnosis.verdict),
         "state": "healthy" if diagnosis.healthy else "trouble" if diagnosis.findings else "incomplete",
@@ -64,9 +64,10 @@ def _finding(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _job(job: Job, figures: dict[str, Any], wanted: list[Span], strings: Strings) -> dict[str, Any]:
-    lanes = Lanes(job, wanted, hangs.named_ranks(job))
-    stalls = list(hangs.hangs(job, lanes))
+def _job(leads: Leads, figures: dict[str, Any], wanted: list[Span], strings: Strings) -> dict[str, Any]:
+    job = leads.job
+    lanes = Lanes(job, wanted, leads.stalls)
+    stalls = list(hangs.hangs(leads.stalls, lanes))
     linked = {span.span_id for span in wanted} | {stall["span"] for stall in stalls}
     name = [job.service, f"job {job.id}" if job.id else "", f"attempt {job.attempt}" if job.attempt else ""]
     return {

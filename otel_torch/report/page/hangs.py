@@ -2,32 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from otel_torch._base import wording
 from otel_torch._schema import names
 from otel_torch.report import tables
-from otel_torch.report.findings.stalls import Stall, stalls
+from otel_torch.report.findings.stalls import Stall
 from otel_torch.report.page import looks
 from otel_torch.report.page.lanes import Lanes
-from otel_torch.report.recording import Job
 
 
-def named_ranks(job: Job) -> Iterator[int]:
-    for stall in stalls(job):
-        yield from (*stall.culprits, *stall.span.attributes.get(names.STALL_WAITING_RANKS, ()))
-
-
-def hangs(job: Job, lanes: Lanes) -> Iterator[dict[str, Any]]:
-    reporters = {span.span_id: process for process in job.processes for span in process.stalls}
-    for stall in stalls(job):
-        span, reporter = stall.span, reporters[stall.span.span_id]
+def hangs(stalls: Iterable[Stall], lanes: Lanes) -> Iterator[dict[str, Any]]:
+    for stall in stalls:
+        span, reporter = stall.span, stall.reporter
         end = span.start + round(stall.seconds * 1e9)
         # The span ends with the verdict, but the job stayed stuck.
-        if span.error and not stall.recovered and span is reporter.stalls[-1]:
+        if span.error and not stall.recovered and span in reporter.stalls[-1:]:
             end = max(end, reporter.end)
-        waiters = sorted(set(span.attributes.get(names.STALL_WAITING_RANKS, ())).difference(stall.culprits))
+        waiters = sorted(set(stall.waiters).difference(stall.culprits))
         yield {
             "span": span.span_id,
             "start": lanes.micros(reporter, span.start),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from otel_torch._base import wording
 from otel_torch._schema import names
+from otel_torch.report.findings.stalls import Stall
 from otel_torch.report.otlp import Span
 from otel_torch.report.page import looks
 from otel_torch.report.process import STEP, Process, category
@@ -33,7 +34,7 @@ def sampled_spans(process: Process) -> Iterator[Span]:
     yield from process.landmarks
 
 
-def known_spans(process: Process) -> dict[str, Span]:
+def known_spans(process: Process, stalls: Iterable[Stall]) -> dict[str, Span]:
     """By id, every span that the report still has of a process."""
     log = process.compiles
     examples = [tally.example for tally in (*log.by_outcome.values(), *log.recompiles.values())]
@@ -41,24 +42,28 @@ def known_spans(process: Process) -> dict[str, Span]:
     rare = [span for declared in names.SPANS for span in process.spans(declared)]
     startup = [process.startup] if process.startup else []
     spans = (*sampled_spans(process), *examples, *rare, *startup, *process.waits, *process.setup, *process.checkpoints)
-    return {span.span_id: span for span in spans}
+    # A stall that only a status tells of has that status's id, and takes its place.
+    stalled = [stall.span for stall in stalls if stall.reporter is process]
+    return {span.span_id: span for span in (*spans, *stalled)}
 
 
 class Lanes:
-    """`wanted` spans are drawn even if they were not sampled. `named_ranks` get a lane even if they wrote nothing."""
+    """`wanted` spans are drawn even if they were not sampled. Each rank that a stall names gets a lane."""
 
-    def __init__(self, job: Job, wanted: Iterable[Span], named_ranks: Iterable[int]) -> None:
+    def __init__(self, job: Job, wanted: Iterable[Span], stalls: Sequence[Stall]) -> None:
         self._job = job
+        self._stalls = stalls
         self._origin = int(job.start)
         self._not_drawn = 0
         wanted_ids = {span.span_id for span in wanted}
         self._spans = {process: self._choose(process, wanted_ids) for process in job.processes}
-        self._absent = sorted(set(named_ranks).difference(process.rank for process in job.ranks))
+        named = {rank for stall in stalls for rank in (*stall.culprits, *stall.waiters)}
+        self._absent = sorted(named.difference(process.rank for process in job.ranks))
 
     def _choose(self, process: Process, wanted_ids: set[str]) -> dict[str, Span]:
         chosen_ids = wanted_ids | {span.span_id for span in sampled_spans(process)}
         chosen = {}
-        for span_id, span in known_spans(process).items():
+        for span_id, span in known_spans(process, self._stalls).items():
             kind = category(span)
             if kind in looks.NOT_DRAWN:
                 self._not_drawn += 1

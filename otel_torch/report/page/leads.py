@@ -9,6 +9,7 @@ from typing import NamedTuple
 from otel_torch._schema import names
 from otel_torch.report.diagnosis import diagnose
 from otel_torch.report.findings.finding import Finding
+from otel_torch.report.findings.stalls import stalls
 from otel_torch.report.otlp import Span
 from otel_torch.report.page import looks
 from otel_torch.report.page.lanes import known_spans
@@ -30,13 +31,14 @@ class Leads:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.stalls = stalls(job)
 
     @cached_property
     def _by_id(self) -> dict[str, _Candidate]:
         return {
             span_id: _Candidate(span, process.rank, kind)
             for process in self.job.processes
-            for span_id, span in known_spans(process).items()
+            for span_id, span in known_spans(process, self.stalls).items()
             if (kind := category(span)) not in looks.NOT_DRAWN
         }
 
