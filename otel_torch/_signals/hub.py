@@ -112,6 +112,11 @@ class Hub:
         # Set by the status probe.
         self.write_status: Callable[[], object] = lambda: None
 
+    @property
+    def may_abort(self) -> bool:
+        """Whether a stall may end this process. A launcher must live to stop and restart its ranks."""
+        return self.config.stall_action == "abort" and self.identity.role != names.Role.LAUNCHER
+
     def end_step(self, end: int) -> None:
         for listener in self.on_step:
             listener(self.steps.current)

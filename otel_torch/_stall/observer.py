@@ -79,9 +79,10 @@ class Observer:
 
     def is_exiting(self) -> bool:
         """Whether the script has reached its end, and Python waits for threads that do not train."""
-        trainer = self._progress.training_thread
-        trains_elsewhere = any(each.ident == trainer for each in self._lingering())
-        return bool(getattr(threading, "_SHUTTING_DOWN", False)) and not trains_elsewhere and bool(self._lingering())
+        if not getattr(threading, "_SHUTTING_DOWN", False):
+            return False
+        lingering = {each.ident for each in self._lingering()}
+        return bool(lingering) and self._progress.training_thread not in lingering
 
     def is_resting(self) -> bool:
         """Whether it waits for a person, as at a prompt or in a debugger, and not for its data."""

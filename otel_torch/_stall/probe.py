@@ -233,9 +233,7 @@ class StallProbe(Probe):
             self.hub.pauses.begin(self, names.Use.STALL, time.time_ns() - int(self.hub.activity.progress.quiet() * 1e9))
         if conclusion.verdict is not None:
             self._announced = announce.announce(self.hub, conclusion.verdict, conclusion.stack)
-        aborting = (
-            outcome.fatal and self.hub.config.stall_action == "abort" and self.hub.identity.role != names.Role.LAUNCHER
-        )
+        aborting = outcome.fatal and self.hub.may_abort
         if aborting:
             # The first rank to exit makes the launcher kill the rest, so all get time to flush and dump.
             self._exit_at = now + ABORT_GRACE + shortest / 2

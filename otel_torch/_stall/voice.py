@@ -93,7 +93,7 @@ class Voice:
         orders.thread = progress.training_thread or 0
         orders.timeout = config.stall_timeout if watched else math.inf
         orders.report_after = config.stall_timeout + (OTHERS_SPEAK_WITHIN if distributed else 0.0)
-        aborts = config.stall_action == "abort" and hub.identity.role != names.Role.LAUNCHER
+        aborts = hub.may_abort
         orders.abort_blocked = orders.report_after if aborts else 0.0
         orders.abort_computing = (
             max(config.busy_timeouts * config.stall_timeout, orders.report_after) if aborts else 0.0

@@ -41,6 +41,11 @@ class Ending:
             spans, key=lambda span: (span.error, names.EXIT_PENDING not in span.attributes, span.end), default=None
         )
 
+    @cached_property
+    def _counted_exits(self) -> set[str]:
+        """The kinds of exit that its metrics show."""
+        return set(self.process.by(names.EXITS, names.EXIT_KIND))
+
     def said(self, key: str) -> Any:
         return self.exit.attributes.get(key) if self.exit else None
 
@@ -74,16 +79,12 @@ class Ending:
             # One that had reached its end is not to blame for being stopped on its way out.
             done = kind == Exit.FINISHED and self.seen(names.CHILD_STOPPED)
             return "finished" if done else "killed" if code < 0 else "failed"
-        if (
-            kind == Exit.FINISHED
-            or code == 0
-            or any(self.process.by(names.EXITS, names.EXIT_KIND).keys() & {Exit.FINISHED})
-        ):
+        if kind == Exit.FINISHED or code == 0 or Exit.FINISHED in self._counted_exits:
             return "finished"
         if kind == Exit.DETACHED or (self.status is None and not self.process.span_count):
             return "unknown"
-        if self.process.by(names.EXITS, names.EXIT_KIND):  # Its span was sampled away.
-            return "failed" if self.process.by(names.EXITS, names.EXIT_KIND).keys() - {Exit.DETACHED} else "unknown"
+        if self._counted_exits:  # Its span was sampled away.
+            return "failed" if self._counted_exits - {Exit.DETACHED} else "unknown"
         # A pool ends its idle workers with a signal.
         idle = self.status is not None and self.status.attributes.get(names.STATUS_ACTIVITY) == names.Doing.IDLE
         return "finished" if idle and self.process.identity.get(names.PROCESS_ROLE) == names.Role.WORKER else "killed"
@@ -91,7 +92,7 @@ class Ending:
     def _is_alive(self) -> bool:
         if self.status is not None:
             return is_alive(self.status, self.process.identity.get(names.PID))
-        unheard = self.exit is None and not self.process.by(names.EXITS, names.EXIT_KIND)
+        unheard = self.exit is None and not self._counted_exits
         watched = self.process.probes.get("endings") == probes.ON
         return watched and unheard and abs(time.time() - self.process.end / 1e9) < FRESH_TELEMETRY
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from otel_torch._schema import names
 from otel_torch.report import json_file
 from otel_torch.report.json_file import MAX_LINE_BYTES as MAX_LINE_BYTES
 from otel_torch.report.json_file import MAX_NESTING as MAX_NESTING
@@ -19,7 +20,7 @@ MAX_FOLDER_DEPTH = 3
 
 _OTLP_START = re.compile(r'\s*\[?\s*\{\s*"resource_?(spans|metrics)"', re.IGNORECASE)
 # A running job removes these, so one that a shell or a listing has just named may be gone.
-_FLEETING = (".status.json", ".held.json")
+_FLEETING = (names.STATUS_SUFFIX, names.HELD_SUFFIX)
 _SEGMENT = re.compile(r"(.*?)(?:\.(\d+))?\.jsonl(?:\.gz)?", re.DOTALL)
 
 HOW_TO_RECORD = "Record a run with `otel-torch run -- COMMAND`, or with OTEL_TORCH_ENABLED=1 and OTEL_TORCH_DIR set."
@@ -59,10 +60,10 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def telemetry_under(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
+    for parent, folders, file_names in os.walk(folder):
         depth = len(Path(parent).relative_to(folder).parts)
         folders[:] = [f for f in folders if depth < MAX_FOLDER_DEPTH and f[0] != "." and f != "flight_recorder"]
-        for name in names:
+        for name in file_names:
             path = Path(parent, name)
             # The Collector's file exporter takes any name. Deeper down, a data set's files are left unopened.
             worth_opening = name[0] != "." and (depth == 0 or "json" in name)

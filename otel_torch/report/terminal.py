@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -121,10 +120,9 @@ def _finding(out: Console, number: int, finding: Finding, name_the_job: bool) ->
     if finding.evidence:
         _indented(out, "\n".join(finding.evidence.split("\n")[-_EVIDENCE_LINES:]), "dim")
     _indented(out, f"Fix: {finding.advice}", "green")
-    if finding.fix:
+    if finding.command:
         # On one line whatever its length, so that it can be pasted.
-        settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in finding.fix["env"].items())
-        out.print(Text(f"   export {plain(settings)}", "bold green"), soft_wrap=True)
+        out.print(Text(f"   {finding.command}", "bold green"), soft_wrap=True)
 
 
 def _indented(out: Console, text: str, style: str = "") -> None:

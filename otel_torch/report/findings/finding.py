@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeVar
@@ -45,6 +46,12 @@ class Finding:
         from otel_torch.report.rules import rank_of  # The rules import this module.
 
         return rank_of(self)
+
+    @property
+    def command(self) -> str | None:
+        """The `fix`, ready to paste into a shell."""
+        settings = [f"{name}={shlex.quote(value)}" for name, value in (self.fix or {}).get("env", {}).items()]
+        return wording.plain(f"export {' '.join(settings)}") if settings else None
 
     def as_json(self) -> dict[str, Any]:
         fields = asdict(self) | {"seconds": round(self.seconds, 6), "span_id": None}

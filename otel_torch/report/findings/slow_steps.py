@@ -201,7 +201,7 @@ def _garbage(job: Job) -> Iterator[Finding]:
     def lost(process: Process) -> float:
         collecting = process.seconds_after_startup(names.GC_DURATION, names.GC_SPAN.name)
         unexplained = sum(step.excess for step in process.profile.slow_steps)
-        return min(collecting, (process.books or {}).get(names.Use.SLOW_STEPS, 0.0) - unexplained)
+        return min(collecting, process.books.get(names.Use.SLOW_STEPS, 0.0) - unexplained)
 
     least = min(job.processes, key=lost)
     if lost(least) >= max(GC_SECONDS, GC_SHARE * least.profile.seconds):

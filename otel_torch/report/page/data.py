@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from typing import Any
 
 from otel_torch._base import wording
@@ -55,11 +54,10 @@ def page_data(recording: Recording, diagnosis: Diagnosis) -> dict[str, Any]:
 
 def _finding(finding: Finding) -> dict[str, Any]:
     fields = finding.as_json()
-    settings = [f"{name}={shlex.quote(value)}" for name, value in (finding.fix or {}).get("env", {}).items()]
     return fields | {
         "fatal": finding.kind == "crash",
         "place": tables.place(finding.file, finding.line),
-        "command": plain(f"export {' '.join(settings)}") if settings else None,
+        "command": finding.command,
         "excuse": "accepted" if fields.get("accepted") else None if finding.actionable else "unavoidable",
     }
 
