@@ -6,6 +6,7 @@ import pytest
 from harness import run as run_in
 
 from otel_torch._probes.steps import StepCounter
+from otel_torch._schema import names
 
 TRAINING = """
 import gc, time
@@ -118,12 +119,37 @@ def test_an_update_that_calls_the_optimizer_for_each_part_of_the_weights_is_one_
     assert run(script).telemetry.total("pytorch.step.duration") == steps
 
 
-def test_the_first_every_nth_slow_and_compiling_steps_are_kept(training):
+def test_the_first_the_last_every_nth_slow_and_compiling_steps_are_kept(training):
     kept = {span["pytorch.step.number"]: span["pytorch.step.kept_because"] for span in training[1].named("step")}
     expected = {**dict.fromkeys(range(1, 6), "first"), 25: "interval", 33: "slow", 45: "compile", 50: "interval"}
     assert expected.items() <= kept.items()
+    assert {kept.pop(number) for number in range(56, 61)} <= {"last", "slow"}
     assert all(kept[number] == "slow" for number in kept.keys() - expected.keys())  # On a busy machine.
-    assert len({span.trace for span in training[1].named("step")}) == len(kept)
+    assert len({span.trace for span in training[1].named("step")}) == len(kept) + 5
+
+
+@pytest.mark.parametrize("ending", ["raise ValueError", "time.sleep(60)"])
+def test_the_last_steps_before_a_crash_or_a_stall_are_kept_with_their_waits(run, ending):
+    script = f"""
+    import time, torch
+    class Slow(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for number in range(1, 41):
+                time.sleep(0.002)
+                yield number
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    for number in torch.utils.data.DataLoader(Slow(), batch_size=None):
+        optimizer.step()
+        time.sleep(0.3 * (number == 37))  # So that they are not all taken in one round.
+    {ending}
+    """
+    crashes = ending.startswith("raise")
+    stall = {"OTEL_TORCH_STALL_TIMEOUT": 2, "OTEL_TORCH_STALL_ACTION": "abort"}
+    job = run(script, code=1 if crashes else names.ABORT_EXIT_CODE, messages=0 if crashes else 2, **stall)
+    last = sorted(job.telemetry.named("step"), key=lambda span: span.start)[-5:]
+    assert [span["pytorch.step.number"] for span in last] == [36, 37, 38, 39, 40]
+    assert [earlier.end for earlier in last[:-1]] == [later.start for later in last[1:]]
+    assert all("dataloader" in {child.name for child in job.telemetry.children(span)} for span in last)
 
 
 def test_startup_runs_from_process_start_and_shows_imports_and_compiles(training):

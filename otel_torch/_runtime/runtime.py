@@ -134,6 +134,15 @@ class Runtime:
                 self._worker.call(self._export, deadline)
                 self._pipeline.flush(deadline)
 
+    def leave_evidence(self) -> None:
+        def on_the_worker() -> None:
+            with self._collect_lock:
+                self._collect(thorough=True)
+                self._hub.timeline.keep_last_steps()
+
+        if self._worker:
+            self._worker.submit(on_the_worker)
+
     def sum_up(self) -> None:
         """Bring the files up to date, for a report on this very process."""
 
@@ -251,6 +260,8 @@ class Runtime:
     def _export_last(self) -> None:
         self._collect(thorough=True)
         with self._collect_lock:
+            if self._hub.closing != "detach":
+                self._hub.timeline.keep_last_steps()
             self._hub.timeline.finish()
             self._hub.roles.ask(Summarizer.sum_up, True)
         self._export()

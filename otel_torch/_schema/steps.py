@@ -11,6 +11,7 @@ class Kept(Values):
     DETAIL = value("detail", "`OTEL_TORCH_DETAIL` is `full`")
     COMPILE = value("compile", "it holds a compile")
     SLOW = value("slow", "it took twice the median of the last 31 and 50 ms more, or a slow wait ended in it")
+    LAST = value("last", "it is one of the last five before the process ended or stalled")
 
 
 class WorkersPhase(Values):

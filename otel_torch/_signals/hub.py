@@ -45,6 +45,9 @@ class Control(Protocol):
 
     def flush(self) -> None: ...
 
+    def leave_evidence(self) -> None:
+        """The job has stalled, and may be killed. The next `flush` then exports its last steps too."""
+
     def sum_up(self) -> None:
         """Also export what is otherwise held back until the end."""
 

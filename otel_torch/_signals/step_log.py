@@ -47,6 +47,17 @@ class Step:
         self.number = number
         self.start = start
 
+    def last(self, count: int) -> list["Step"]:
+        """The last so many steps of a run, each by itself."""
+        if len(self.durations) == 1:
+            return [self]
+        steps, end = [], self.end
+        for back, duration in enumerate(reversed(self.durations[-count:])):
+            step = Step(self.number - back, end - duration)
+            step.end, step.durations, end = end, [duration], step.start
+            steps.append(step)
+        return steps[::-1]
+
 
 class StepLog:
     """The job's thread only notes a time. Most steps of a fast job never get an object of their own."""

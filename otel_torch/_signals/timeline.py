@@ -4,7 +4,8 @@ import statistics
 import threading
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from opentelemetry.trace import SpanContext
 
@@ -20,6 +21,7 @@ from otel_torch._signals.step_log import FIRST_STEPS, FIRST_STEPS_OF_RANKS, Leaf
 
 STARTUP_LIMIT = 600 * 10**9
 MAX_CHILDREN = 100
+LAST_STEPS = 5
 MAX_COMPILES_PER_TRACE = 128
 VISIBLE = 10**6  # A shorter wait for a batch or the collector is not worth a span.
 SLOW_MARGIN = 50 * 10**6
@@ -70,6 +72,7 @@ class Timeline:
         self._lock = threading.RLock()
         self._log = log
         self._kept: deque[Step] = deque(maxlen=256)
+        self._last: deque[Step] = deque(maxlen=LAST_STEPS)  # With their leaves, in case no more steps follow.
         self._durations: deque[int] = deque(maxlen=31)
         self._limits = {reason: RateLimit(10, 1 / 60) for reason in (Kept.SLOW, Kept.COMPILE)}
         log.current.kept = Kept.STARTUP if self._enabled else None
@@ -96,7 +99,7 @@ class Timeline:
         step.children += 1
         return self._pin(step, Kept.SLOW) or self._root
 
-    def settle(self, leaves: Iterable[Leaf]) -> None:
+    def settle(self, leaves: Sequence[Leaf]) -> None:
         """Judge the steps that have ended, and give each leaf to its step. Runs on the worker."""
         current = self._log.current
         every = 1 if self._config.detail == "full" else self._config.step_interval
@@ -107,17 +110,12 @@ class Timeline:
         if not self._enabled:
             return
         fresh = [step for step in ended if self._judge(step)]
-        steps = [*self._kept, *fresh]
-        starts = [step.start for step in steps]
-        for leaf in leaves:
-            if leaf.start >= current.start:
-                self._adopt(current, leaf)
-            elif (index := bisect_right(starts, leaf.start)) and leaf.start < steps[index - 1].end:
-                self._adopt(steps[index - 1], leaf)
+        self._last.extend(step for run in ended[-LAST_STEPS:] for step in run.last(LAST_STEPS))
+        parents = self._hand_out(leaves, fresh, current) if leaves else ()
         for step in fresh:
             self._emit(step, step.end)
-        for step in self._kept:
-            if step.held:
+        for step in parents:
+            if step.kept:
                 self._emit_children(step)
         if current.kept == Kept.STARTUP and self._log.number == 0:
             if time.time_ns() - current.start > STARTUP_LIMIT:
@@ -125,6 +123,13 @@ class Timeline:
             elif self._identity().run:
                 # Evidence leaves while startup lasts, as soon as the trace id is final.
                 self._emit_children(current)
+
+    def keep_last_steps(self) -> None:
+        """The process ends, or has stalled and may be killed. Runs on the worker, after `settle`."""
+        for step in self._last:
+            if step.number and step.kept is None:
+                step.kept = Kept.LAST
+                self._emit(step, step.end)
 
     def finish(self) -> None:
         """End the open span, at exit or when startup has lasted too long."""
@@ -134,6 +139,19 @@ class Timeline:
         elif step.context is not None:
             self._emit(step, time.time_ns(), unfinished=True)
         step.kept = step.context = None
+
+    def _hand_out(self, leaves: Sequence[Leaf], fresh: list[Step], current: Step) -> list[Step]:
+        """Returns the steps that have ended and got some."""
+        steps = sorted({*self._kept, *fresh, *self._last}, key=attrgetter("start"))
+        starts = [step.start for step in steps]
+        parents: dict[Step, None] = {}
+        for leaf in leaves:
+            if leaf.start >= current.start:
+                self._adopt(current, leaf)
+            elif (index := bisect_right(starts, leaf.start)) and leaf.start < (step := steps[index - 1]).end:
+                self._adopt(step, leaf)
+                parents[step] = None
+        return list(parents)
 
     def _judge(self, step: Step) -> bool:
         duration = step.end - step.start

@@ -261,6 +261,7 @@ class StallProbe(Probe, Watchdog, MetricSource):
         if conclusion.outcome.kind not in names.NOTICES:
             self.hub.pauses.begin(self, names.Use.STALL, time.time_ns() - int(self.hub.activity.progress.quiet() * 1e9))
             announce.save_flight_recorder(self.hub)
+            self.hub.runtime.leave_evidence()
 
     def _abort(self, loudly: bool) -> None:
         try:
