@@ -4,7 +4,6 @@ Unlike a Python function, a builtin does not bind when it is a class's attribute
 Dynamo does not trace into it.
 """
 
-import ctypes
 import functools
 import sys
 from collections.abc import Callable
@@ -14,21 +13,6 @@ from typing import Any
 from otel_torch._base import library
 
 _TAKES_ANY_ARGUMENTS = 0x0001 | 0x0002  # METH_VARARGS | METH_KEYWORDS
-
-_new_builtin = library.process.PyCMethod_New
-_new_builtin.restype = ctypes.py_object
-_new_builtin.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
-
-
-class _Definition(ctypes.Structure):
-    """Python's PyMethodDef."""
-
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
 
 
 def as_builtin(wrapper: Callable[..., Any], original: BuiltinFunctionType) -> Any:
@@ -62,8 +46,7 @@ def _stand_in_for(original: BuiltinFunctionType) -> Any:
     doc = (f"{original.__name__}{signature}\n--\n\n" if signature else "") + (original.__doc__ or "")
     # Python calls a builtin's C function with the builtin's module and the arguments. So with PyObject_Call for that
     # function, it calls the module, which is one of our own making.
-    call = ctypes.cast(library.process.PyObject_Call, ctypes.c_void_p)
+    call = library.address_of(library.process.PyObject_Call)
     module = type("module", (ModuleType,), {})(original.__module__ or "")
-    definition = _Definition(original.__name__.encode(), call, _TAKES_ANY_ARGUMENTS, doc.encode())
-    library.keep_for_ever(definition)  # The job may still call the builtin while Python finalizes.
-    return _new_builtin(ctypes.addressof(definition), module, original.__module__, None)
+    definition = library.define(original.__name__, call, _TAKES_ANY_ARGUMENTS, doc)
+    return library.new_builtin(definition, module, original.__module__, None)

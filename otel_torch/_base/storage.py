@@ -55,7 +55,7 @@ class StatusFile:
         self._size = 0
 
     def write(self, line: bytes) -> None:
-        if self._file is None or not self._file.is_ours or time.monotonic() - self._opened > self.REOPEN_AFTER:
+        if self._file is None or time.monotonic() - self._opened > self.REOPEN_AFTER or not self._file.is_ours:
             self.close(remove=False)
             _make_folder(os.path.dirname(self.path), 0o700)
             self._file, self._opened = descriptors.open_file(self.path, os.O_WRONLY | os.O_CREAT), time.monotonic()

@@ -43,6 +43,12 @@ class Foreign(Protocol):
 foreign: set[Foreign] = set()
 
 
+class Wakeable(Protocol):
+    def set(self) -> object: ...
+
+    def wait(self, seconds: float | None) -> bool: ...
+
+
 class Flag:
     """Wakes one waiter. Being waited for clears it."""
 
@@ -109,11 +115,13 @@ def stay_unlisted() -> None:
 class Worker:
     """Calls `tick` every `period` seconds and whenever it is woken. With no period, only then."""
 
-    def __init__(self, period: float | None, tick: Callable[[], object], guard: Guard) -> None:
+    def __init__(
+        self, period: float | None, tick: Callable[[], object], guard: Guard, sleeps_on: Wakeable | None = None
+    ) -> None:
         self.period = period
         self._tick = guard(tick)
         self._guard = guard
-        self._wake = Flag()
+        self._wake = sleeps_on or Flag()
         self._requests: deque[tuple[Callable[[], object], Flag]] = deque(maxlen=MAX_REQUESTS)
         self._last: Callable[[], object] | None = None
         self._stopping = self._pausing = False

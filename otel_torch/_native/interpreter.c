@@ -1,26 +1,8 @@
-/* What Python code cannot do safely inside the job. Each function is called with the GIL, and keeps it.
- *
- * Python's functions are declared here, so that one build serves every version, and needs no header.
- */
-#include "shared.h"
+/* What Python code cannot do safely inside the job. Each function is called with the GIL, and keeps it. */
+#include "python.h"
 
 #include <sys/syscall.h>
 #include <unistd.h>
-
-typedef struct object Object;
-typedef struct thread_state ThreadState;
-
-extern void *PyInterpreterState_Get(void);
-extern ThreadState *PyInterpreterState_ThreadHead(void *), *PyThreadState_Next(ThreadState *);
-extern Object *PyThreadState_GetFrame(ThreadState *), *PyFrame_GetBack(Object *), *PyFrame_GetCode(Object *);
-extern Object *PyLong_FromLong(long), *PyLong_FromUnsignedLong(unsigned long), *PyObject_CallNoArgs(Object *);
-extern Object *PyObject_Type(Object *), *PyExc_RecursionError;
-extern int PyFrame_GetLineNumber(Object *), PyList_Append(Object *, Object *), PyGC_Enable(void), PyGC_Disable(void);
-extern int PyErr_ExceptionMatches(Object *), PyException_SetTraceback(Object *, Object *);
-extern int Py_AddPendingCall(int (*)(void *), void *);
-extern void Py_DecRef(Object *), PyErr_Clear(void), PyErr_SetObject(Object *, Object *);
-extern void PyErr_Fetch(Object **, Object **, Object **), PyErr_NormalizeException(Object **, Object **, Object **);
-extern Object **_PyErr_GetTopmostException(ThreadState *) __attribute__((weak)); /* Until Python 3.12. */
 
 /* Other threads. `id_at` is where a thread's state holds its id. Results are appended to the list `out`. */
 
@@ -51,7 +33,7 @@ EXPORT void otel_torch_threads(size_t id_at, Object *out) {
  * Python 3.11 makes a frame's object when it is asked for, and that can start a collection. A finalizer may then let go
  * of the GIL, the thread returns from the frame, and Python takes whatever lies there next for a frame. So none may start
  * here. No other code runs until this returns, and so none can see that. */
-EXPORT void otel_torch_frames(size_t id_at, unsigned long ident, int as_lines, Object *out) {
+static void add_frames(size_t id_at, unsigned long ident, int as_lines, Object *out) {
     ThreadState *state = state_of(id_at, ident);
     int was_collecting = PyGC_Disable();
     for (Object *frame = state ? PyThreadState_GetFrame(state) : NULL, *back; frame; frame = back) {
@@ -65,6 +47,15 @@ EXPORT void otel_torch_frames(size_t id_at, unsigned long ident, int as_lines, O
         Py_DecRef(frame);
     }
     if (was_collecting) PyGC_Enable();
+}
+
+EXPORT void otel_torch_frames(size_t id_at, unsigned long ident, Object *out) { add_frames(id_at, ident, 0, out); }
+
+/* It is bound to `id_at`, and takes the thread. */
+BUILTIN(codes_and_lines) {
+    Object *out = PyList_New(0);
+    if (out) add_frames(PyLong_AsUnsignedLong(bound), PyLong_AsUnsignedLong(arguments[0]), 1, out);
+    return out;
 }
 
 /* The exception that a thread is handling. It is this `word` of Python's record. */

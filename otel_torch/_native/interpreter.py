@@ -38,6 +38,9 @@ THREAD_ID_AT = (
     else offset_of(ident(), address_from("PyThreadState_Get"), _THREAD_STATE_WORDS)
 )
 
+# The quickest way to another thread's stack: the code and the line of each frame in turn. It needs THREAD_ID_AT.
+codes_and_lines = library.builtin("codes_and_lines", THREAD_ID_AT)
+
 
 def _ask_c(function: str, *arguments: object) -> list[Any]:
     found: list[Any] = []
@@ -53,8 +56,11 @@ def calls_of(thread: int | None) -> list[Call]:
     """Another thread's stack, from the innermost. It holds no frame, and so none of the job's variables."""
     if not THREAD_ID_AT or thread in (None, ident()):
         return [(frame.f_code, frame.f_lineno or 0) for frame in frames_of(thread)]
-    found = iter(_ask_c("otel_torch_frames", ctypes.c_ulong(thread), True))
-    return [(code, max(line, 0)) for code, line in zip(found, found, strict=True)]
+    return as_calls(codes_and_lines(thread))
+
+
+def as_calls(flat: list[Any]) -> list[Call]:
+    return [(code, max(line, 0)) for code, line in zip(flat[::2], flat[1::2], strict=True)]
 
 
 def frames_of(thread: int | None) -> list[FrameType]:
@@ -62,7 +68,7 @@ def frames_of(thread: int | None) -> list[FrameType]:
     if thread is None or thread == ident():
         return []
     if THREAD_ID_AT:
-        return _ask_c("otel_torch_frames", ctypes.c_ulong(thread), False)
+        return _ask_c("otel_torch_frames", ctypes.c_ulong(thread))
     return list(walk(_innermost_frames().get(thread)))
 
 

@@ -23,6 +23,9 @@ int otel_torch_open(const char *path, int flags);
 int is_our_file(int descriptor, int flags);
 void close_file(int descriptor, int flags);
 
+/* gil_monitor.c */
+void otel_torch_beat(void);
+
 /* lines.c */
 struct place {
     uint64_t frame, instruction; /* Of the innermost frame. They are equal in two looks at one call. */

@@ -7,7 +7,7 @@ the GIL, and would make the file exporter depend on the job's protobuf version.
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from json import dumps
+from json import JSONEncoder
 from typing import Any, NamedTuple
 
 from otel_torch import __version__
@@ -54,7 +54,7 @@ class Builder:
         """`items` is "spans" or "metrics"."""
         scope = {"name": SCOPE, "version": __version__}
         scoped = self._message(scope=scope, schema_url=SCHEMA_URL, **{items: list(messages)})
-        described = {"attributes": self._attributes(resource)}
+        described = {"attributes": self.attributes(resource)}
         entry = self._message(resource=described, schema_url=SCHEMA_URL, **{f"scope_{items}": [scoped]})
         return self._message(**{f"resource_{items}": [entry]})
 
@@ -77,7 +77,7 @@ class Builder:
             kind=kind,
             start_time_unix_nano=self._integer(start),
             end_time_unix_nano=self._integer(end),
-            attributes=self._attributes(attributes),
+            attributes=self.attributes(attributes),
             parent_span_id=None if parent is None else self._id(parent, 8),
             flags=None if self._as_json else _PARENT_IS_REMOTE if parent_is_remote else _PARENT_IS_LOCAL,
             links=[self._ids(link) for link in links] or None,
@@ -104,16 +104,16 @@ class Builder:
         else:
             fields = {"as_int": self._integer(value)} if isinstance(value, int) else {"as_double": self._double(value)}
         times = {"start_time_unix_nano": self._integer(start), "time_unix_nano": self._integer(time)}
-        return self._message(**times, attributes=self._attributes(attributes) or None, **fields)
+        return self._message(**times, attributes=self.attributes(attributes) or None, **fields)
 
     def _event(self, name: str, time: int, attributes: Attributes) -> Message:
-        return self._message(time_unix_nano=self._integer(time), name=name, attributes=self._attributes(attributes))
+        return self._message(time_unix_nano=self._integer(time), name=name, attributes=self.attributes(attributes))
 
     def _ids(self, ids: Ids) -> Message:
         trace, span = self._id(ids.trace_id, 16), self._id(ids.span_id, 8)
         return self._message(trace_id=trace, span_id=span, trace_state=ids.trace_state or None)
 
-    def _attributes(self, attributes: Attributes) -> list[Message]:
+    def attributes(self, attributes: Attributes) -> list[Message]:
         return [{"key": key, "value": self._value(value)} for key, value in (attributes or {}).items()]
 
     def _value(self, value: object) -> Message:
@@ -147,9 +147,15 @@ class Builder:
 
 
 JSON, PROTOBUF = Builder(as_json=True), Builder(as_json=False)
+_compact = JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 NO_SPANS = b'{"resourceSpans":[]}\n'
 
 
 def line(request: Message) -> bytes:
     """Of a JSON Lines file."""
-    return dumps(request, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    return _compact(request).encode() + b"\n"
+
+
+def attributes_text(attributes: Attributes) -> str:
+    """As they stand in such a line, with commas between them."""
+    return _compact(JSON.attributes(attributes))[1:-1]

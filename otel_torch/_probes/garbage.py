@@ -2,9 +2,11 @@
 
 import gc
 import itertools
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from otel_torch._base.unmocked import time
@@ -49,6 +51,7 @@ class GarbageProbe(Probe, GarbageSource):
     def attach(self) -> None:
         self._events: deque[Event] = deque(maxlen=CAPACITY)
         self._previous: Event = (-1, "stop", 0)
+        self.hub.metrics.backlog.watch(self._events, CAPACITY)
         self._callback = recording_callback(self._events)
         gc.callbacks.append(self._callback)
         self.patches.hooked("gc.callbacks", self._remove_callback)
@@ -62,12 +65,9 @@ class GarbageProbe(Probe, GarbageSource):
         return [Leaf(start, end, names.GC_SPAN.name) for start, end in collections if end - start >= shortest]
 
     def was_collecting(self, moment: int) -> bool:
-        """Hundreds of short collections may follow a long one before the sampler gets the GIL."""
-        for index in range(1, len(self._events) + 1):  # It cannot be iterated: that may start a collection.
-            _, phase, when = self._events[-index]
-            if when <= moment:
-                return phase == "start"
-        return False
+        """Hundreds of short collections may follow a long one before the sampler asks."""
+        before = bisect_right(self._events, moment, key=itemgetter(2))  # It cannot be iterated, as that may start one.
+        return before > 0 and self._events[before - 1][1] == "start"
 
     def _take_collections(self) -> Iterator[tuple[int, int]]:
         """Pairs each start with the stop after it. A gap in the numbers means that the queue overflowed."""

@@ -16,7 +16,7 @@ from otel_torch._schema import names
 from otel_torch._signals import operations
 from otel_torch._signals.groups import Group, Operation
 from otel_torch._signals.hub import Probe
-from otel_torch._signals.roles import GroupListener
+from otel_torch._signals.roles import GroupListener, Pacer
 from otel_torch._signals.step_log import Leaf
 from otel_torch._torch import captures, entries, flight_recorder, groups, nccl_dump
 from otel_torch._torch.entries import Entry, Raw
@@ -62,6 +62,8 @@ class _Recorder:
     changed: int = 0  # When a dump last followed a change of the status.
     rest_until: float = 0.0
     next_poll: float = 0.0
+    polled: float = 0.0
+    rate: float = 0.0  # The most entries a second of late.
 
     def unread(self) -> int:
         """About how many entries have been added since the last dump."""
@@ -83,7 +85,7 @@ def _warn(cause: str | None, counted: bool) -> None:
         warn_once(cause, f"collectives{lost} cannot show progress or who waits for whom in a stall: {cause}")
 
 
-class RecordedCollectiveProbe(Probe, GroupListener):
+class RecordedCollectiveProbe(Probe, GroupListener, Pacer):
     def attach(self) -> None:
         self._lock = threading.RLock()
         self._recorders: dict[str, _Recorder] = {}
@@ -109,6 +111,11 @@ class RecordedCollectiveProbe(Probe, GroupListener):
                 self._destroyed.popleft()
             leaves, self._leaves = self._leaves, []
         return leaves
+
+    def longest_rest(self) -> float | None:
+        """Entries that are to be counted must not leave the ring unread."""
+        rate = max((recorder.rate for recorder in self._recorders.copy().values()), default=0.0)
+        return flight_recorder.buffer_size() / 4 / rate if rate and self._is_counting() else None
 
     def refresh_groups(self) -> None:
         with self._lock:
@@ -171,8 +178,10 @@ class RecordedCollectiveProbe(Probe, GroupListener):
 
     def _poll(self, recorder: _Recorder) -> None:
         before = {key: status.completed for key, status in recorder.status.items()}
-        began = time.thread_time()
+        began, unread = time.thread_time(), recorder.unread()
         recorder.status = flight_recorder.status(recorder.name)
+        seconds, recorder.polled = time.monotonic() - recorder.polled, time.monotonic()
+        recorder.rate = max((recorder.unread() - unread) / max(seconds, names.SAMPLE_PERIOD), 0.99 * recorder.rate)
         recorder.next_poll = time.monotonic() + (time.thread_time() - began) / POLL_SHARE
         recorder.unexplained.update(key for key, now in recorder.status.items() if now.completed != before.get(key, -1))
         for key, now in recorder.status.items():

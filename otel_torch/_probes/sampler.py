@@ -1,18 +1,20 @@
 """Looks at the training thread about ten times a second. This is how lost time gets its line."""
 
 import resource
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from otel_torch._base.text import Attributes
 from otel_torch._base.unmocked import posix, time
 from otel_torch._diagnosis.model.spent import Spent
 from otel_torch._native import interpreter
-from otel_torch._native.scheduler import ThreadStates
+from otel_torch._native.scheduler import BLOCKED, WOKEN, Alarm, ThreadStates
 from otel_torch._schema import names
 from otel_torch._schema.names import Doing, Part
 from otel_torch._signals.hub import Probe
-from otel_torch._signals.roles import Describer, GarbageSource, Sampler
-from otel_torch._signals.samples import Line, Sample, SampledStack, Tick, longest
+from otel_torch._signals.roles import Describer, GarbageSource, LoaderSource, Sampler
+from otel_torch._signals.samples import Line, Sample, SampledStack, Schedule, Tick, longest
 from otel_torch._signals.step_log import Step
 from otel_torch._torch import device, frames, stacks
 from otel_torch._torch.handlers import Handlers
@@ -32,6 +34,19 @@ class _Seen(NamedTuple):
     batch: int
 
 
+class _State(NamedTuple):
+    """What the thread did as its stack was read."""
+
+    moment: float
+    blocked: bool
+    spins: bool = False  # It stayed in one call without the GIL.
+
+
+# A sample that was taken at rest, as bare as can be: the tick, the moment, the codes and lines, the step, whether it
+# waited for a batch, when the last one came, and then whether it was blocked, and whether it spun.
+_Bare = tuple[Tick, float, list[Any], int, bool, int, bool, bool]
+
+
 class SamplerProbe(Probe, Sampler, Describer):
     def attach(self) -> None:
         self._states = ThreadStates()
@@ -39,6 +54,7 @@ class SamplerProbe(Probe, Sampler, Describer):
         self._step, self._visited = 0, set[object]()
         self._seen: _Seen | None = None
         self._handlers = Handlers()
+        self._at_rest: deque[_Bare] = deque()
 
     def look(self, due: float) -> None:
         """After a call that kept the GIL, the thread is still on that call's line.
@@ -61,31 +77,80 @@ class SamplerProbe(Probe, Sampler, Describer):
         progress.follow(None if progress.last_step else self._handlers.latest(seen.calls, is_a_rank))
         return self._see(progress.working_thread, due) if progress.handler else seen
 
+    def _task(self) -> int:
+        progress = self.hub.activity.progress
+        return (handler.native_id if (handler := progress.handler) else progress.training_task) or self._main_task
+
     def sample(self, tick: Tick) -> None:
-        seen = self._at_work(tick.due)
-        hub, activity, seconds, now = self.hub, self.hub.activity, tick.seconds, time.monotonic()
-        (_, calls, step, pause, leased, batch), due = seen, time.time_ns() - int((now - tick.due) * 1e9)
-        task = handler.native_id if (handler := activity.progress.handler) else activity.progress.training_task
-        blocked, queued = self._states.read(task or self._main_task)
-        if not calls:
+        seen, now = self._at_work(tick.due), time.monotonic()
+        blocked, queued = self._states.read(self._task())
+        spins = device.in_use() and not blocked and not seen.pause and self._spins(seen.calls)
+        self._book_those_at_rest(queued)
+        self._book(tick, seen, _State(now, blocked, spins), queued)
+
+    def sample_at_rest(self, schedule: Schedule, alarm: Alarm, may_rest: Callable[[float], bool]) -> bool:
+        """It wakes with cold caches, so each line here costs many times what it would in a round."""
+        activity, steps, task = self.hub.activity, self.hub.steps, self._task()
+        thread, on_gpu = activity.progress.training_thread, device.in_use()
+        slept = alarm.sleep_until(schedule.due, 0)
+        while not slept & WOKEN and may_rest(now := time.monotonic()):
+            # Another of our threads may have been the first to get the GIL.
+            if (self._seen and self._seen.due == schedule.due) or not (tick := schedule.tick(now)):
+                break
+            flat = interpreter.codes_and_lines(thread)
+            seen = (tick, now, flat, steps.number, thread in activity.loading, activity.last_batch)
+            if on_gpu:
+                slept = alarm.sleep_until(now, task)
+                spins = not slept & BLOCKED and self._spins(interpreter.as_calls(flat))
+                slept |= alarm.sleep_until(now if slept & WOKEN else schedule.due, 0)
+            else:
+                slept, spins = alarm.sleep_until(schedule.due, task), False
+            self._at_rest.append((*seen, bool(slept & BLOCKED), spins))
+        return bool(slept & WOKEN)
+
+    def catch_up(self) -> None:
+        if self._at_rest:
+            self._book_those_at_rest(self._states.read(self._task())[1])
+
+    def newest_sample(self) -> Sample | None:
+        newest = self._at_rest.copy()
+        return self._interpret(*_dressed(newest[-1]))[0] if newest else None
+
+    def _book_those_at_rest(self, queued: float) -> None:
+        while self._at_rest:
+            self._book(*_dressed(self._at_rest.popleft()), queued)
+
+    def _book(self, tick: Tick, seen: _Seen, state: _State, queued: float) -> None:
+        if not seen.calls:
             return
-        stack, part = stacks.fold(calls)
-        doing = pause or _doing(stack, part)
-        if pause:
-            part = _PAUSES[pause]
-        elif any(hub.roles.ask(GarbageSource.was_collecting, due)):
+        hub, seconds = self.hub, tick.seconds
+        sample, blocked = self._interpret(tick, seen, state)
+        visits = self._visit(seen.step, (sample.stack.line, sample.part))
+        lacked_a_core = 0.0 if state.blocked else seconds * queued
+        hub.samples.add(seen.step, sample, Spent(seconds, seconds * blocked, lacked_a_core, visits))
+        if sample.part == Part.FORWARD:
+            hub.samples.saw_model = hub.activity.progress.begun = True
+        elif sample.part == Part.INPUT:
+            hub.roles.ask(LoaderSource.input_sampled, sample)
+
+    def _interpret(self, tick: Tick, seen: _Seen, state: _State) -> tuple[Sample, bool]:
+        """Also says whether the thread counts as blocked."""
+        activity, blocked = self.hub.activity, state.blocked
+        (stack, part), has_stepped = stacks.fold(seen.calls), activity.progress.last_step
+        doing = seen.pause or _doing(stack, part)
+        due = time.time_ns() - int((time.monotonic() - tick.due) * 1e9)
+        if seen.pause:
+            part = _PAUSES[seen.pause]
+        elif any(self.hub.roles.ask(GarbageSource.was_collecting, due)):
             part, blocked = Part.GC, False
-        elif blocked and part == Part.PYTHON and not activity.progress.last_step and not stacks.has_users_code(calls):
+        elif blocked and part == Part.PYTHON and not has_stepped and not stacks.has_users_code(seen.calls):
             part = Part.LISTENING  # A library's own process, which has not been given the user's work yet.
         else:
-            part = self._awaited(stack, part, blocked, calls) or part
+            part = self._awaited(stack, part, state) or part
         # If that call was the last under a lease, the lease may be over by now.
         began, ended = activity.last_users_lease
-        leased = leased or ended - max(began, now - seconds) > seconds / 2
-        spent = Spent(seconds, seconds * blocked, seconds * queued, self._visit(step, (stack.line, part)))
-        hub.samples.add(step, Sample(stack, part, doing, leased, batch), spent)
-        if part == Part.FORWARD:
-            hub.samples.saw_model = activity.progress.begun = True
+        under_a_lease = min(ended, state.moment) - max(began, state.moment - tick.seconds)
+        return Sample(stack, part, doing, seen.leased or under_a_lease > tick.seconds / 2, seen.batch), blocked
 
     def _visit(self, step: int, place: object) -> int:
         """1 for the first sample at a place in a step. Before the first step, for each time that it comes there."""
@@ -95,13 +160,13 @@ class SamplerProbe(Probe, Sampler, Describer):
         self._visited.add(place)
         return int(is_new)
 
-    def _awaited(self, stack: SampledStack, part: str, blocked: bool, calls: list[interpreter.Call]) -> str | None:
+    def _awaited(self, stack: SampledStack, part: str, state: _State) -> str | None:
         """The GPU or the other ranks, if the thread waits for them. Torch itself blocks for nothing else."""
         if part == Part.IMPORT or not stack.frames:
             return None
-        innermost = stack.frames[-1]
+        innermost, blocked = stack.frames[-1], state.blocked
         if device.in_use():
-            if device.synchronises(innermost) or (part == Part.BACKWARD if blocked else self._spins(calls)):
+            if device.synchronises(innermost) or (part == Part.BACKWARD if blocked else state.spins):
                 return Part.DEVICE
             return None
         distributed = (self.hub.identity.world_size or 1) > 1
@@ -129,6 +194,12 @@ class SamplerProbe(Probe, Sampler, Describer):
             names.STEP_LINES: [f"{frames.shown(at.file)}:{at.number} in {at.function}" for at, _ in top] or None,
             names.STEP_LINE_SECONDS: [round(seconds, 3) for _, seconds in top] or None,
         }
+
+
+def _dressed(bare: _Bare) -> tuple[Tick, _Seen, _State]:
+    tick, moment, flat, step, loads, batch, blocked, spins = bare
+    seen = _Seen(tick.due, interpreter.as_calls(flat), step, Doing.DATALOADER if loads else None, False, batch)
+    return tick, seen, _State(moment, blocked, spins)
 
 
 def _doing(stack: SampledStack, part: str) -> str:

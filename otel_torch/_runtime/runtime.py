@@ -16,6 +16,7 @@ from otel_torch._base.unmocked import posix, time
 from otel_torch._export.providers import Providers
 from otel_torch._runtime import namespaces
 from otel_torch._runtime.notes import encode as encode_notes
+from otel_torch._runtime.pace import Pace
 from otel_torch._runtime.probes import Probes
 from otel_torch._schema import names
 from otel_torch._settings import process
@@ -32,10 +33,6 @@ from otel_torch._torch import loaders, packages, training
 if TYPE_CHECKING:
     from otel_torch._export.pipeline import Pipeline
 
-# While a lone process trains steadily, its queues are emptied only after this many steps, or after a time that grows
-# with its age: what a killed job loses should be a small share of it.
-MOST_STEPS_A_ROUND = 2000
-SHORTEST_ROUND, LONGEST_ROUND, ROUND_SHARE = 0.5, 2.0, 1 / 30
 # What a flush or an exit may take, and then tidying the folder. The rest of the 2 s promised is for a busy machine.
 BUDGET, TIDYING = 1.5, 0.15
 # A process that ends this soon, with nothing to show, only imported torch: as for `--help`, or to ask its version.
@@ -55,8 +52,7 @@ class Runtime:
         self._awake = self._stopped = False
         self._began = time.monotonic()
         self._next_export = self._began + config.metric_interval
-        self._schedule = Schedule(self._began)
-        self._collected_at, self._collected_steps, self._ticked_steps = self._began, 0, 0
+        self._pace = Pace(self._hub)
         self._exported_all = self._asked_for = False
 
     def attach(self) -> None:
@@ -120,9 +116,10 @@ class Runtime:
                 for problem in self._hub.config.problems:
                     warn_once(problem, problem)
             slow_calls.files.start()
-            self._schedule = Schedule(time.monotonic())
+            self._pace.schedule = Schedule(time.monotonic())
             self._build_pipeline()
-            self._worker = Worker(names.SAMPLE_PERIOD, self._tick, Guard("the worker", "telemetry stops until exit"))
+            guard = Guard("the worker", "telemetry stops until exit")
+            self._worker = Worker(names.SAMPLE_PERIOD, self._tick, guard, self._pace)
             self._probes.each(lambda probe: probe.start())
             threads.on_waking = self._look_if_due
 
@@ -216,41 +213,33 @@ class Runtime:
         return waited and not loaders.in_worker()
 
     def _look_if_due(self) -> None:
-        if time.monotonic() >= (due := self._schedule.due):
+        if time.monotonic() >= (due := self._pace.schedule.due):
             self._hub.roles.ask(Sampler.look, due)
 
     def _tick(self) -> None:
         now = time.monotonic()
-        tick, is_steady = self._schedule.tick(now), self._is_steady(now)
+        tick, rests = self._pace.schedule.tick(now), self._pace.may_rest(now)
         if not self._stopped and self._collect_lock.acquire(timeout=BUDGET):
             try:
                 if tick is not None:
                     self._hub.roles.ask(Sampler.sample, tick)
                 self._hub.roles.ask(Watchdog.show_life)
-                if not is_steady:
+                if not rests:
                     self._probes.each(lambda probe: probe.poll())
             finally:
                 self._collect_lock.release()
+        if not rests:
+            self._round(now)
+        if self._worker is not None:
+            self._worker.period = self._pace.schedule.due - time.monotonic()
+
+    def _round(self, now: float) -> None:
         if now >= self._next_export:
             self._next_export = now + self._hub.config.metric_interval
             self._export(complete=False)
-        elif not is_steady:
+        else:
             self._collect(thorough=False)
-        if self._worker is not None:
-            self._worker.period = self._schedule.due - time.monotonic()
-
-    def _is_steady(self, now: float) -> bool:
-        """Most of what a round costs is running its code with cold caches, so fewer rounds cost less.
-
-        The flight recorder, the device's events and the ring of slow waits can fill too fast for that.
-        """
-        hub = self._hub
-        if hub.activity.groups or hub.config.device or hub.config.slow_wait < SHORTEST_ROUND:
-            return False
-        before, self._ticked_steps = self._ticked_steps, hub.steps.number
-        few_steps = before < self._ticked_steps < self._collected_steps + MOST_STEPS_A_ROUND
-        longest = min(max(ROUND_SHARE * (now - self._began), SHORTEST_ROUND), LONGEST_ROUND)
-        return few_steps and now < self._collected_at + longest and now < self._next_export
+        self._pace.round_ended(self._next_export)
 
     def _export(self, complete: bool = True) -> None:
         self._collect(thorough=True)
@@ -277,7 +266,7 @@ class Runtime:
         if not self._collect_lock.acquire(timeout=BUDGET):
             return
         try:
-            self._collected_at, self._collected_steps = time.monotonic(), self._hub.steps.made
+            self._hub.roles.ask(Sampler.catch_up)
             leaves: list[Leaf] = []
             self._probes.each(lambda probe: leaves.extend(probe.collect(thorough)))
             self._hub.timeline.settle(leaves)

@@ -95,6 +95,7 @@ CHILD_FAILURES = metric(
 STATUS_ACTIVITY = attribute("pytorch.status.activity", "string", "what the training thread is in", values=Doing)
 STATUS_RATE = attribute("pytorch.status.rate", "double", "recent steps a second")
 STATUS_LAST_STEP_AGE = attribute("pytorch.status.last_step_age", "double", "the time since the last step", unit="s")
+STATUS_LAST_STEPS = attribute("pytorch.status.last_steps", "double[]", "how long the last five steps took", unit="s")
 STATUS_PROCESS = attribute(
     "pytorch.status.process", "string", "tells this process from a later one with its id", users_text="none"
 )
@@ -115,7 +116,7 @@ STATUS_SPAN = span(
     "A process from its start until now, and what it is doing. It is only ever in the process's `.status.json` file",
     *(STEP_NUMBER, STATUS_ACTIVITY, STATUS_RATE, STATUS_LAST_STEP_AGE, *CODE, TIME_BY_USE, MEMORY_LEFT, MEMORY_LIMIT),
     *(STATUS_PROCESS, STATUS_GIL_HELD, STATUS_STUCK, STATUS_SAVING, STATUS_TIME_LEFT, STATUS_TOTALS),
-    *(MEMORY_OWN, MEMORY_OF_WORKERS),
+    *(MEMORY_OWN, MEMORY_OF_WORKERS, STATUS_LAST_STEPS),
 )
 
 

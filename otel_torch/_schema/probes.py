@@ -107,7 +107,7 @@ PROBES = (
     ),
     ProbeSpec(
         "status",
-        "_probes.status.StatusProbe",
+        "_probes.status.probe.StatusProbe",
         "what the process does now, for a file in `OTEL_TORCH_DIR`",
         "`otel-torch status` is blind, and a killed process leaves no last line",
     ),

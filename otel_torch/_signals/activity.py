@@ -86,8 +86,8 @@ class Activity:
 
     def doing(self, thread: int | None) -> str | None:
         """A compile, a checkpoint or a wait for a batch, if the thread is in one."""
-        uses = {lease.use for lease in self.leases.copy() if lease.thread == thread}
-        if uses & {Use.CHECKPOINT, Use.COMPILE}:
+        uses = {lease.use for lease in self.leases.copy() if lease.thread == thread} if self.leases else None
+        if uses and uses & {Use.CHECKPOINT, Use.COMPILE}:
             return Doing.CHECKPOINT if Use.CHECKPOINT in uses else Doing.COMPILE
         return Doing.DATALOADER if thread in self.loading else None
 

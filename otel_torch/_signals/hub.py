@@ -91,6 +91,7 @@ class Hub:
         self.closing: Closing | None = None
         self.exit_deadline = 0.0
         self.spans_stay_in_files = False
+        self.rests_since: float | None = None  # While the worker only takes samples. By `time.monotonic()`.
         # Set by the endings probe.
         self.ended_well = False
 
@@ -134,7 +135,7 @@ class Probe:
         """The process has something to say, and may now have threads."""
 
     def poll(self) -> None:
-        """On the worker, ten times a second, and less often while a lone process trains steadily."""
+        """On the worker, in each round: ten times a second, and less often while the job keeps its pace."""
 
     def collect(self, thorough: bool) -> Iterable[Leaf]:
         """Turn what the hot path queued into metrics and leaves. `thorough` is set before an export."""

@@ -1,10 +1,11 @@
 """Running totals of every metric. Exporters take snapshots; no SDK call is made per event."""
 
 import math
+import operator
 import threading
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -51,6 +52,21 @@ Snapshot = dict[Series, Value]
 Sources = Callable[[], Iterable[Iterable[tuple[Metric, Labels, Value]]]]
 
 
+class Backlog:
+    """The queues that the worker empties."""
+
+    def __init__(self) -> None:
+        self._queues: list[Sized] = []
+        self._limits: list[int] = []
+
+    def watch(self, queue: Sized, capacity: int) -> None:
+        self._queues.append(queue)
+        self._limits.append(capacity // 4)
+
+    def is_large(self) -> bool:
+        return any(map(operator.gt, map(len, self._queues), self._limits))
+
+
 class Metrics:
     def __init__(self, sources: Sources = tuple) -> None:
         """`sources` is asked at each snapshot, for values that are kept elsewhere."""
@@ -59,6 +75,7 @@ class Metrics:
         self._histograms: dict[Series, Distribution] = {}
         self._counters: dict[Series, int | float] = {}
         self._series_count: Counter[Metric] = Counter()
+        self.backlog = Backlog()
 
     def observe(self, metric: Metric, durations: Iterable[float], labels: Labels = ()) -> None:
         if not (ascending := sorted(durations)):
@@ -114,6 +131,7 @@ class Mailbox(Generic[T]):
         self._metrics = metrics
         self._reason = reason
         self._dropped = self._reported = 0
+        metrics.backlog.watch(self._items, capacity)
 
     def __len__(self) -> int:
         return len(self._items)

@@ -53,6 +53,12 @@ class Progress:
         return Mark(stepped, "step", self.training_thread) if stepped > noted.time else noted
 
     @property
+    def last_batch(self) -> float:
+        """0 unless the job's latest move was that its main thread got one."""
+        moment, kind, thread = self._noted
+        return moment if kind == "batch" and thread == self.training_thread and self.handler is None else 0.0
+
+    @property
     def working_thread(self) -> int | None:
         return handler.ident if (handler := self.handler) else self.training_thread
 

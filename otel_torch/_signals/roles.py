@@ -8,10 +8,11 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from otel_torch._base.guard import Guard
 from otel_torch._base.text import Attributes
+from otel_torch._native.scheduler import Alarm
 from otel_torch._schema.names import Metric
 from otel_torch._signals.groups import Group
 from otel_torch._signals.metrics import Labels, Value
-from otel_torch._signals.samples import Line, Tick
+from otel_torch._signals.samples import Line, Sample, Schedule, Tick
 from otel_torch._signals.step_log import Step
 
 P = ParamSpec("P")
@@ -46,6 +47,20 @@ class Sampler(Role):
 
     def sample(self, tick: Tick) -> None:
         """About ten times a second, on the worker."""
+
+    def sample_at_rest(self, schedule: Schedule, alarm: Alarm, may_rest: Callable[[float], bool]) -> bool | None:
+        """Sleep, and take the samples that come due, until the rest is over. Says whether the alarm has ended it."""
+
+    def catch_up(self) -> None:
+        """Before a round: make sense of the samples that were taken at rest."""
+
+    def newest_sample(self) -> Sample | None:
+        """Of those. On any of our threads."""
+
+
+class Pacer(Role):
+    def longest_rest(self) -> float | None:
+        """How soon it needs the next round, in seconds."""
 
 
 class Summarizer(Role):
@@ -120,6 +135,9 @@ class WaitSource(Role):
 class LoaderSource(Role):
     def workers_line(self) -> Line | None:
         """The line of the dataset that a loader's worker is on now."""
+
+    def input_sampled(self, sample: Sample) -> None:
+        """A sample has found the training thread in a loader."""
 
 
 class GarbageSource(Role):

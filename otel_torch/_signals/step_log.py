@@ -16,6 +16,7 @@ CAPACITY = 16384
 FIRST_STEPS = frozenset(range(6))
 # It takes some more to tell whether the late rank changes. A prime keeps out of step with what a job does now and then.
 FIRST_STEPS_OF_RANKS = FIRST_STEPS | frozenset(range(9, 100, 7))
+LAST_STEPS = 5  # So many are kept before an ending.
 BRIEF = 20 * 10**6  # No step that is shorter counts as slow.
 
 
@@ -67,7 +68,9 @@ class StepLog:
         self._lock = threading.RLock()
         self._first, self._start = 0, started  # Of the oldest step that has not been taken.
         self._ends: list[int] = []
+        self._taken: list[int] = []  # The latest few of those that have been.
         self._referred_to: dict[int, Step] = {}
+        metrics.backlog.watch(self._ends, CAPACITY)
         # The hot path, which takes no lock. Whoever calls `note_end` must call `advance` instead now and then.
         self.note_end = self._ends.append
 
@@ -87,6 +90,13 @@ class StepLog:
             ended = len(self._ends)
             number, start = self._first + ended, self._ends[ended - 1] if ended else self._start
             return self._referred_to.setdefault(number, Step(number, start))
+
+    def latest(self) -> tuple[int, list[int]]:
+        """How many steps have been made, and the bounds of the last few: the start of the first, and each one's end."""
+        with self._lock:
+            ended = len(self._ends)
+            times = self._taken + self._ends[max(ended - LAST_STEPS - 1, 0) : ended]
+            return max(self._first + ended - 1, 0), times[-LAST_STEPS - 1 :]
 
     def advance(self, now: int) -> None:
         """End the current step, and begin the next."""
@@ -120,6 +130,7 @@ class StepLog:
             first, times = self._first, [self._start, *self._ends[:]]
             del self._ends[: len(times) - 1]
             self._first, self._start = first + len(times) - 1, times[-1]
+            self._taken = (self._taken + times[1:][-LAST_STEPS - 1 :])[-LAST_STEPS - 1 :]
             referred_to = self._referred_to
             self._referred_to = {number: step for number, step in referred_to.items() if number == self._first}
         return first, times, referred_to

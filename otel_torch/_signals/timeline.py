@@ -17,11 +17,10 @@ from otel_torch._settings.config import Config
 from otel_torch._settings.identity import RANKS_PER_TRACE, Identity
 from otel_torch._signals.metrics import Metrics
 from otel_torch._signals.spans import Spans
-from otel_torch._signals.step_log import FIRST_STEPS, FIRST_STEPS_OF_RANKS, Leaf, Step, StepLog
+from otel_torch._signals.step_log import FIRST_STEPS, FIRST_STEPS_OF_RANKS, LAST_STEPS, Leaf, Step, StepLog
 
 STARTUP_LIMIT = 600 * 10**9
 MAX_CHILDREN = 100
-LAST_STEPS = 5
 MAX_COMPILES_PER_TRACE = 128
 VISIBLE = 10**6  # A shorter wait for a batch or the collector is not worth a span.
 SLOW_MARGIN = 50 * 10**6
@@ -79,6 +78,10 @@ class Timeline:
         self.last_kept = 0  # When the latest kept step ended.
         self.just_ended: list[Step] = []  # Those that the latest `settle` judged.
 
+    @property
+    def usual_step(self) -> float:
+        return statistics.median(self._durations or [0])
+
     def place_compile(self, application: SpanContext | None) -> tuple[SpanContext | None, SpanContext | None]:
         """The parent of a compile that starts now, and the step to link to if that is not the parent."""
         step = self._log.current
@@ -108,6 +111,7 @@ class Timeline:
             names.STEP_DURATION, [each / 1e9 for step in ended if step.number for each in step.durations]
         )
         if not self._enabled:
+            self._durations.extend(step.durations[-1] for step in ended if step.number > 1)
             return
         fresh = [step for step in ended if self._judge(step)]
         self._last.extend(step for run in ended[-LAST_STEPS:] for step in run.last(LAST_STEPS))
@@ -178,7 +182,7 @@ class Timeline:
     def _is_slow(self, duration: int) -> bool:
         if duration < SLOW_MARGIN or len(self._durations) < 3:
             return False
-        usual = statistics.median(self._durations)
+        usual = self.usual_step
         return duration > max(names.SLOW_FACTOR * usual, usual + SLOW_MARGIN)
 
     def _pin(self, step: Step, reason: str) -> SpanContext | None:

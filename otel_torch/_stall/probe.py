@@ -40,7 +40,7 @@ class StallProbe(Probe, Watchdog, MetricSource):
         self._finished = False
         self._connected = False  # Whether there has ever been an exchange.
         self._conclusions: deque[Conclusion] = deque()
-        self._last_tick = self._not_before = 0.0
+        self._last_tick = self._last_look = self._not_before = 0.0
         self._asked_at: float | None = None
         self._long_wait = False
         # The verdict that holds until this rank makes progress, and what we announced of it.
@@ -148,9 +148,15 @@ class StallProbe(Probe, Watchdog, MetricSource):
         return [*gauges, (names.PROGRESS_AGE, (), progress.quiet())] if progress.expected and not resting else gauges
 
     def _tick(self) -> None:
-        now = time.monotonic()
+        now, rests_since = time.monotonic(), self.hub.rests_since
         if now - self._last_tick > SUSPENDED:
             self.hub.activity.progress.note("resumed", None)
+        # While the worker rests, the job keeps its pace. One look in each rest is enough.
+        if rests_since is not None and rests_since < self._last_look and not self._conclusions:
+            self._last_tick = now
+            self.show_life()
+            return
+        self._last_look = now
         if (reporter := self._reporter) is not None:
             reporter.beat()
             reporter.update()
@@ -167,7 +173,7 @@ class StallProbe(Probe, Watchdog, MetricSource):
             self._asked_at = None
             exchange.withdraw()
         if self._worker is not None:
-            stepping = self.hub.activity.progress.last_step > self._last_tick
+            stepping = rests_since is not None or self.hub.activity.progress.last_step > self._last_tick
             self._worker.period = TICK_WHILE_STEPPING if stepping else TICK
         self._last_tick = time.monotonic()
 

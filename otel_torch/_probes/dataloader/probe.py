@@ -15,8 +15,8 @@ from otel_torch._schema.names import WorkersPhase
 from otel_torch._signals.hub import Probe
 from otel_torch._signals.metrics import Mailbox
 from otel_torch._signals.pauses import Pause
-from otel_torch._signals.roles import Describer, LoaderSource, Sampler, StepListener
-from otel_torch._signals.samples import Tick, bounded, longest
+from otel_torch._signals.roles import Describer, LoaderSource, StepListener
+from otel_torch._signals.samples import Sample, bounded, longest
 from otel_torch._signals.step_log import Leaf
 from otel_torch._signals.timeline import VISIBLE, RateLimit
 from otel_torch._torch import frames, loaders, training
@@ -38,7 +38,7 @@ class _Turnover(NamedTuple):
     first_wait: tuple[int, int] | None = None
 
 
-class DataLoaderProbe(Probe, Sampler, Describer, LoaderSource):
+class DataLoaderProbe(Probe, Describer, LoaderSource):
     def attach(self) -> None:
         metrics = self.hub.metrics
         self._waits: Mailbox[Wait] = Mailbox(metrics, names.Drop.DATALOADER_QUEUE)
@@ -139,10 +139,7 @@ class DataLoaderProbe(Probe, Sampler, Describer, LoaderSource):
             elif len(self._starting) < 1024:
                 self._starting[id(iterator)] = turnover
 
-    def sample(self, tick: Tick) -> None:
-        sample = self.hub.samples.latest
-        if sample is None or sample.part != names.Part.INPUT:
-            return
+    def input_sampled(self, sample: Sample) -> None:
         if any(sample.stack.own[sample.stack.depth :]) and (line := sample.stack.line):
             self._own_lines[line] = self._own_lines.get(line, 0) + 1
             self._own_lines = bounded(self._own_lines, 64)

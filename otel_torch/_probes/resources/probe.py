@@ -13,8 +13,7 @@ from otel_torch._probes.resources.levels import Levels
 from otel_torch._probes.resources.running_total import RunningTotal
 from otel_torch._schema import names
 from otel_torch._signals.hub import Probe
-from otel_torch._signals.roles import Describer, MetricSource, Reading, Sampler
-from otel_torch._signals.samples import Tick
+from otel_torch._signals.roles import Describer, MetricSource, Reading
 from otel_torch._torch import frames
 
 MEMORY_PERIOD = WAITS_PERIOD = 0.5
@@ -36,7 +35,7 @@ class _Cpu(NamedTuple):
     throttled: float
 
 
-class ResourceProbe(Probe, Sampler, Describer, MetricSource):
+class ResourceProbe(Probe, Describer, MetricSource):
     def attach(self) -> None:
         self._readings: dict[str, Levels] = defaultdict(Levels)
         self._left: Attributes = {}
@@ -54,13 +53,11 @@ class ResourceProbe(Probe, Sampler, Describer, MetricSource):
         self._kept_free = 0
         self._growing: tuple[str, frames.Line] | None = None
 
-    def sample(self, tick: Tick) -> None:
-        """The usual limit on descriptors can be reached within seconds, so at first they are counted more often."""
+    def poll(self) -> None:
+        # The usual limit on descriptors can be reached within seconds, so at first they are counted in each round.
         if self._early_counts < EARLY_COUNTS and self.hub.steps.made and (opened := supplies.of_descriptors()):
             self._early_counts += 1
             self._note(names.DESCRIPTOR_READINGS, opened.used)
-
-    def poll(self) -> None:
         now = time.monotonic()
         if now - self._waits_read_at >= WAITS_PERIOD:
             self._read_trainers_waits()

@@ -1,0 +1,1 @@
+"""The status file: what the process is doing now."""
