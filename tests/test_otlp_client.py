@@ -229,8 +229,8 @@ def test_spans_are_encoded_as_the_sdk_encodes_them():
     child.end(), parent.end()
     theirs = as_json(trace_encoder.encode_spans([child, parent]))
     for ours in (
-        as_json(messages.REQUESTS["traces"](**encode.spans(build.PROTOBUF, RESOURCE, [child, parent]))),
-        json.loads(build.line(encode.spans(build.JSON, RESOURCE, [child, parent]))),
+        as_json(messages.REQUESTS["traces"](**encode.spans(build.PROTOBUF, RESOURCE.attributes, [child, parent]))),
+        json.loads(build.line(encode.spans(build.JSON, RESOURCE.attributes, [child, parent]))),
     ):
         assert Telemetry([ours]).spans == Telemetry([theirs]).spans
         first, expected = (each["resourceSpans"][0]["scopeSpans"][0]["spans"][0] for each in (ours, theirs))
@@ -247,7 +247,7 @@ def test_metrics_are_encoded_as_the_sdk_encodes_them(delta):
             metrics.add(metric, 2, (("key", True),))
             metrics.add(metric, 0.5)
     families = Producer(dict, delta).produce(metrics.snapshot())
-    request = messages.REQUESTS["metrics"](**encode.metrics(build.PROTOBUF, RESOURCE, families))
+    request = messages.REQUESTS["metrics"](**encode.metrics(build.PROTOBUF, RESOURCE.attributes, families))
     ours = request.resource_metrics[0].scope_metrics[0]
     scope = ScopeMetrics(sdk_exporters.InstrumentationScope(names.SCOPE), [*map(sdk_exporters._metric, families)], "")
     theirs = metrics_encoder.encode_metrics(MetricsData([ResourceMetrics(RESOURCE, [scope], "")]))

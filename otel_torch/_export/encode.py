@@ -1,28 +1,33 @@
-"""The SDK's spans, and our points of metrics, as OTLP requests."""
+"""Spans, and our points of metrics, as OTLP requests."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext, StatusCode
 
 from otel_torch._export.producer import Family
-from otel_torch._otlp.build import Builder, Ids, Message
+from otel_torch._otlp.build import Attributes, Builder, Ids, Message
+from otel_torch._signals.own_span import OwnSpan
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import ReadableSpan
+
+Ended: TypeAlias = "OwnSpan | ReadableSpan"
 
 
-def spans(builder: Builder, resource: Resource, items: Sequence[ReadableSpan]) -> Message:
-    return builder.request("spans", resource.attributes, (_span(builder, span) for span in items))
+def spans(builder: Builder, resource: Attributes, items: Sequence[Ended]) -> Message:
+    return builder.request("spans", resource, (_span(builder, span) for span in items))
 
 
-def metrics(builder: Builder, resource: Resource, families: Sequence[Family]) -> Message:
+def metrics(builder: Builder, resource: Attributes, families: Sequence[Family]) -> Message:
     messages = (
         builder.metric(family.metric, family.form, family.temporality, (builder.point(*each) for each in family.points))
         for family in families
     )
-    return builder.request("metrics", resource.attributes, messages)
+    return builder.request("metrics", resource, messages)
 
 
-def _span(builder: Builder, span: ReadableSpan) -> Message:
+def _span(builder: Builder, span: Ended) -> Message:
     assert span.context is not None
     return builder.span(
         span.name,

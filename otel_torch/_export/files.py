@@ -3,11 +3,10 @@
 from collections import deque
 from collections.abc import Iterator
 
-from opentelemetry.sdk.trace import ReadableSpan
-
 from otel_torch._export import encode
+from otel_torch._export.encode import Ended
 from otel_torch._export.producer import Buckets, Export, Family, worth_sending
-from otel_torch._export.resource import ResourceSource, with_resource
+from otel_torch._export.resource import ResourceSource
 from otel_torch._export.rotation import RotatingFile
 from otel_torch._export.sender import Destination, Outage
 from otel_torch._otlp import build
@@ -23,14 +22,14 @@ MAX_AWAITED_PARENTS = 64
 Values = dict[tuple[object, ...], float]
 
 
-def is_rare(span: ReadableSpan) -> bool:
+def is_rare(span: Ended) -> bool:
     """Whether it is more than what a healthy job makes all the time."""
     attributes = span.attributes or {}
     declared = names.span_type(span.name, attributes)
     return not (declared and declared.routine) or attributes.get(names.STEP_KEPT_BECAUSE) == names.Kept.SLOW
 
 
-class SpanFiles(Destination[ReadableSpan]):
+class SpanFiles(Destination[Ended]):
     """Once the first segment is full, rare spans go to a file of their own, which routine ones cannot push out."""
 
     def __init__(self, stem: str, hub: Hub, resource: ResourceSource, outage: Outage) -> None:
@@ -43,8 +42,8 @@ class SpanFiles(Destination[ReadableSpan]):
         # A step ends after the compile in it, and must be kept as long.
         self._parents: deque[int] = deque(maxlen=MAX_AWAITED_PARENTS)
 
-    def write(self, items: list[ReadableSpan]) -> None:
-        spans = with_resource(items, self._resource())
+    def write(self, items: list[Ended]) -> None:
+        spans = items
         while spans and self._routine.segment == 0:
             line, count = next(self._lines(spans))
             self._append(self._routine, line, count)
@@ -57,13 +56,13 @@ class SpanFiles(Destination[ReadableSpan]):
             for line, count in self._lines(part):
                 self._append(file, line, count)
 
-    def is_precious(self, item: ReadableSpan) -> bool:
+    def is_precious(self, item: Ended) -> bool:
         return is_rare(item)
 
-    def lost(self, items: list[ReadableSpan]) -> None:
+    def lost(self, items: list[Ended]) -> None:
         self._metrics.drop(names.Drop.RARE_SPANS, sum(map(is_rare, items)))
 
-    def _sort(self, spans: list[ReadableSpan]) -> tuple[list[ReadableSpan], list[ReadableSpan]]:
+    def _sort(self, spans: list[Ended]) -> tuple[list[Ended], list[Ended]]:
         """Into the rare ones with their parents, and the rest."""
         rare, routine = [], []
         for span in spans:
@@ -75,11 +74,11 @@ class SpanFiles(Destination[ReadableSpan]):
                 routine.append(span)
         return rare, routine
 
-    def _lines(self, spans: list[ReadableSpan]) -> Iterator[tuple[bytes, int]]:
+    def _lines(self, spans: list[Ended]) -> Iterator[tuple[bytes, int]]:
         """Lines no larger than a segment, so that the cap can hold, and how many spans each has."""
         if not spans:
             return
-        line = build.line(encode.spans(build.JSON, spans[0].resource, spans))
+        line = build.line(encode.spans(build.JSON, self._resource(), spans))
         if len(line) <= self._routine.segment_size or len(spans) == 1:
             yield line, len(spans)
         else:

@@ -2,11 +2,10 @@
 
 from typing import TypeVar
 
-from opentelemetry.sdk.trace import ReadableSpan
-
 from otel_torch._base.guard import warn_once
 from otel_torch._base.wording import counted, plain
 from otel_torch._export import encode
+from otel_torch._export.encode import Ended
 from otel_torch._export.producer import Export, worth_sending
 from otel_torch._export.resource import ResourceSource
 from otel_torch._export.sender import Destination, Outage
@@ -52,8 +51,8 @@ class _Endpoint(Destination[T]):
                 warn_once(f"advised by {otlp.address}", f"{otlp.shown} took everything, and says: {plain(reason)}")
 
 
-class SpanEndpoint(_Endpoint[ReadableSpan]):
-    def write(self, items: list[ReadableSpan]) -> None:
+class SpanEndpoint(_Endpoint[Ended]):
+    def write(self, items: list[Ended]) -> None:
         self._send(encode.spans(build.PROTOBUF, self._resource(), items))
 
 

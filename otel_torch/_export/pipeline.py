@@ -3,10 +3,9 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import trace
-from opentelemetry.sdk.trace import ReadableSpan
 
 from otel_torch import __version__
 from otel_torch._base.guard import warn_once
@@ -14,11 +13,10 @@ from otel_torch._base.patch import Patches
 from otel_torch._base.storage import file_name
 from otel_torch._base.text import Attributes
 from otel_torch._base.unmocked import posix
-from otel_torch._export import processors
 from otel_torch._export.destinations import Destinations, ProviderFlush
+from otel_torch._export.encode import Ended
 from otel_torch._export.producer import Export, Producer
 from otel_torch._export.providers import Providers
-from otel_torch._export.replay import Replay, replay_for
 from otel_torch._export.resource import ResourceSource
 from otel_torch._export.sender import Outage, Sender, flush_all
 from otel_torch._export.shutdown import end_step_before_shutdown
@@ -28,6 +26,12 @@ from otel_torch._signals.hub import Hub
 from otel_torch._signals.metrics import Snapshot
 from otel_torch._signals.spans import ProcessorGuard
 from otel_torch._torch.invisible import hide_all
+
+if TYPE_CHECKING:
+    from otel_torch._export.replay import Replay
+
+# The variables that only the SDK's tracer understands begin so.
+_OF_THE_SDK = ("OTEL_TRACES_SAMPLER", "OTEL_SPAN_", "OTEL_ATTRIBUTE_", "OTEL_EVENT_", "OTEL_LINK_")
 
 SPAN_QUEUE = 4096
 SPAN_BATCH = 256
@@ -47,7 +51,7 @@ class Pipeline:
         self.stem = self._stem() if by_agent or not (providers.tracer and providers.meter) else None
         destinations = Destinations(hub, self.resource, self.stem)
 
-        self._span_senders: list[Sender[ReadableSpan]] = [
+        self._span_senders: list[Sender[Ended]] = [
             Sender(destination, hub.metrics, capacity=SPAN_QUEUE, batch=SPAN_BATCH, delay=hub.config.span_delay)
             for destination in destinations.of("traces", only_files=providers.tracer is not None)
         ]
@@ -68,6 +72,8 @@ class Pipeline:
         self._exported_drops: Snapshot = {}
         self._replay: Replay | None = None
         if providers.meter:
+            from otel_torch._export.replay import replay_for
+
             self._replay = replay_for(providers.meter)
             self._replay.connect(snapshot, self._identity)
         if not (providers.tracer and providers.meter):
@@ -105,7 +111,7 @@ class Pipeline:
             self._replay.connect(dict, dict)
 
     def _stem(self) -> str | None:
-        described, directory = self.resource().attributes, self._hub.config.directory
+        described, directory = self.resource(), self._hub.config.directory
         parts = (described[names.SERVICE_NAME], described[names.HOST_NAME], posix.getpid(), posix.urandom(4).hex())
         return directory and os.path.join(directory, "-".join(map(file_name, parts)))
 
@@ -113,6 +119,11 @@ class Pipeline:
         hub = self._hub
         hide_all(ProcessorGuard.filter)
         hub.spans.extra_attributes = self._identity if theirs else self._late_identity
+        if not (theirs or hub.config.traces.exporters or any(name.startswith(_OF_THE_SDK) for name in os.environ)):
+            hub.spans.use_no_tracer(self._queue_span)
+            return
+        from otel_torch._export import processors
+
         # Kept, because collecting a provider runs a weak reference's callback, which can swallow a signal of the job's.
         provider = self._tracer_provider = theirs or sdk.private_tracer_provider()
         if theirs:
@@ -121,6 +132,10 @@ class Pipeline:
         else:
             provider.add_span_processor(processors.Fanout(self._span_senders))  # type: ignore[union-attr]
         hub.spans.use(provider.get_tracer(names.SCOPE, __version__, names.SCHEMA_URL))
+
+    def _queue_span(self, span: Ended) -> None:
+        for sender in self._span_senders:
+            sender.put(span)
 
     def _disconnect_spans(self) -> None:
         self._span_senders.clear()

@@ -6,6 +6,7 @@ from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
 
+from otel_torch._export.encode import Ended
 from otel_torch._export.sender import Sender
 from otel_torch._schema import names
 from otel_torch._signals.scopes import Scopes
@@ -15,7 +16,7 @@ from otel_torch._torch.invisible import hide_all
 class Fanout(SpanProcessor):
     """Queues each span for each sender."""
 
-    def __init__(self, senders: list[Sender[ReadableSpan]]) -> None:
+    def __init__(self, senders: list[Sender[Ended]]) -> None:
         self.senders = senders
 
     def on_end(self, span: ReadableSpan) -> None:
@@ -49,7 +50,7 @@ class _Guest(Fanout):
 _guests: "weakref.WeakKeyDictionary[trace.TracerProvider, _Guest]" = weakref.WeakKeyDictionary()
 
 
-def join(provider: trace.TracerProvider, scopes: Scopes, senders: list[Sender[ReadableSpan]]) -> None:
+def join(provider: trace.TracerProvider, scopes: Scopes, senders: list[Sender[Ended]]) -> None:
     """Watch the application's provider. The SDK cannot remove a processor, so each provider gets one for good."""
     if not isinstance(provider, TracerProvider):
         return

@@ -16,6 +16,7 @@ from otel_torch._signals.metrics import Distribution, Series, Snapshot
 from otel_torch._torch.invisible import hide_all
 
 MAX_REPLAY_SECONDS = 5.0
+_NO_EXEMPLAR = sdk.no_exemplar()
 
 
 class Replay:
@@ -66,7 +67,7 @@ class Replay:
         if refresh:
             self._guard(self.catch_up)(min(options.timeout_millis / 2000, MAX_REPLAY_SECONDS))
         return [
-            Observation(value, {**dict(labels), **self._extra}, **sdk.NO_EXEMPLAR)
+            Observation(value, {**dict(labels), **self._extra}, **_NO_EXEMPLAR)
             for (name, labels), value in self._snapshot.items()
             if name == metric and not isinstance(value, Distribution)
         ]
@@ -82,7 +83,7 @@ class Replay:
             if isinstance(value, Distribution):
                 self._replay(series, value, attributes, deadline)
             elif series[0].kind == "counter" and value != self._added.get(series):
-                self._counters[series[0]].add(value - self._added.get(series, 0), attributes, **sdk.NO_EXEMPLAR)
+                self._counters[series[0]].add(value - self._added.get(series, 0), attributes, **_NO_EXEMPLAR)
                 self._added[series] = value
 
     def _replay(self, series: Series, total: Distribution, attributes: Attributes, deadline: float) -> None:
@@ -98,7 +99,7 @@ class Replay:
             for _ in range(missing):
                 if time.monotonic() > deadline:
                     return
-                record(mean, attributes, **sdk.NO_EXEMPLAR)
+                record(mean, attributes, **_NO_EXEMPLAR)
                 done.counts[bucket] += 1
                 done.sums[bucket] += mean
 

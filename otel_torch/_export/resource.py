@@ -1,12 +1,10 @@
 """The resource of our own pipeline. It is made at each export, because job and rank can become known late."""
 
-from collections.abc import Sequence
+import os
 
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.version import __version__ as sdk_version
 
-from otel_torch._base.text import clean, clean_attributes
+from otel_torch._base.text import Attributes, clean, clean_attributes
 from otel_torch._base.unmocked import posix
 from otel_torch._schema import names
 from otel_torch._settings import process
@@ -16,8 +14,8 @@ from otel_torch._signals.hub import Hub
 class ResourceSource:
     def __init__(self, hub: Hub, torch_version: str) -> None:
         self._hub = hub
-        # Not Resource.create(): it starts a thread pool, which fails at exit and is slow after a fork.
-        self._given = {clean(key): value for key, value in OTELResourceDetector().detect().attributes.items()}
+        self._given = _from_the_environment()
+        self._made: tuple[object, Attributes] = (None, {})
         if hub.config.service_name:
             self._given[names.SERVICE_NAME] = hub.config.service_name
         self._defaults = {
@@ -32,28 +30,19 @@ class ResourceSource:
             names.EXPORT_INTERVAL: hub.config.metric_interval if hub.config.metrics.is_sent else None,
         }
 
-    def __call__(self) -> Resource:
-        identity = self._hub.identity
-        attributes = {**self._defaults, names.PROCESS_ROLE: identity.role, **identity.attributes()}
-        attributes |= {**self._hub.probe_attributes(), **self._given}
-        return Resource(clean_attributes(attributes), names.SCHEMA_URL)
+    def __call__(self) -> Attributes:
+        identity, (basis, made) = self._hub.identity, self._made
+        if (now := (identity, self._hub.runtime.status())) != basis:
+            attributes = {**self._defaults, names.PROCESS_ROLE: identity.role, **identity.attributes()}
+            made = clean_attributes(attributes | self._hub.probe_attributes() | self._given)
+            self._made = (now, made)
+        return made
 
 
-def with_resource(spans: Sequence[ReadableSpan], resource: Resource) -> list[ReadableSpan]:
-    return [
-        ReadableSpan(
-            span.name,
-            span.context,
-            span.parent,
-            resource,
-            span.attributes,
-            span.events,
-            span.links,
-            span.kind,
-            status=span.status,
-            start_time=span.start_time,
-            end_time=span.end_time,
-            instrumentation_scope=span.instrumentation_scope,
-        )
-        for span in spans
-    ]
+def _from_the_environment() -> Attributes:
+    if not os.environ.get("OTEL_RESOURCE_ATTRIBUTES"):
+        return {}
+    from opentelemetry.sdk.resources import OTELResourceDetector
+
+    # Not Resource.create(): it starts a thread pool, which fails at exit and is slow after a fork.
+    return {clean(key): value for key, value in OTELResourceDetector().detect().attributes.items()}

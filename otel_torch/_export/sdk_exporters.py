@@ -5,13 +5,14 @@ from typing import Any, TypeVar
 
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics import export as sdk
+from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from otel_torch import __version__
 from otel_torch._export.producer import Buckets, Export, Family, Point, worth_sending
 from otel_torch._export.replay import replay_for
-from otel_torch._export.resource import ResourceSource, with_resource
+from otel_torch._export.resource import ResourceSource
 from otel_torch._export.sender import Destination, Outage
 from otel_torch._schema.names import BUCKET_BOUNDS, SCHEMA_URL, SCOPE
 from otel_torch._settings.config import exporters_group
@@ -27,8 +28,11 @@ class _Exporter(Destination[T]):
         self.outage = outage
         self._group, self._name = exporters_group(signal), name
         self._hub = hub
-        self._resource = resource
+        self._described = resource
         self._made: Any = None
+
+    def _resource(self) -> Resource:
+        return Resource(self._described(), SCHEMA_URL)
 
     @property
     def _exporter(self) -> Any:
@@ -50,7 +54,8 @@ class _Exporter(Destination[T]):
 
 class SpanExporter(_Exporter[ReadableSpan]):
     def write(self, items: list[ReadableSpan]) -> None:
-        self._export(with_resource(items, self._resource()))
+        resource = self._resource()
+        self._export([_with_resource(span, resource) for span in items])
 
 
 class MetricExporter(_Exporter[Export]):
@@ -66,6 +71,23 @@ class MetricExporter(_Exporter[Export]):
             metrics = [_metric(family) for family in export.families]
             scope = sdk.ScopeMetrics(InstrumentationScope(SCOPE, __version__, SCHEMA_URL), metrics, SCHEMA_URL)
             self._export(sdk.MetricsData([sdk.ResourceMetrics(self._resource(), [scope], SCHEMA_URL)]))
+
+
+def _with_resource(span: ReadableSpan, resource: Resource) -> ReadableSpan:
+    return ReadableSpan(
+        span.name,
+        span.context,
+        span.parent,
+        resource,
+        span.attributes,
+        span.events,
+        span.links,
+        span.kind,
+        status=span.status,
+        start_time=span.start_time,
+        end_time=span.end_time,
+        instrumentation_scope=span.instrumentation_scope,
+    )
 
 
 def _metric(family: Family) -> sdk.Metric:

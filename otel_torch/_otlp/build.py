@@ -6,7 +6,7 @@ the GIL, and would make the file exporter depend on the job's protobuf version.
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from json import JSONEncoder
 from typing import Any, NamedTuple
 
@@ -39,6 +39,12 @@ class _CamelCase(dict[str, str]):
         return self[name]
 
 
+class _AsItIs(dict[str, str]):
+    def __missing__(self, name: str) -> str:
+        self[name] = name
+        return name
+
+
 class Builder:
     """For protobuf, its results are the arguments of a request's class.
 
@@ -48,13 +54,18 @@ class Builder:
 
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json
-        self._camel = _CamelCase()
+        self._names = _CamelCase() if as_json else _AsItIs()
+        self._integer: Callable[[int], Any] = str if as_json else int
+        self._resource: tuple[Attributes, Message] = (None, {"attributes": []})  # The latest, which seldom changes.
 
     def request(self, items: str, resource: Attributes, messages: Iterable[Message]) -> Message:
         """`items` is "spans" or "metrics"."""
         scope = {"name": SCOPE, "version": __version__}
         scoped = self._message(scope=scope, schema_url=SCHEMA_URL, **{items: list(messages)})
-        described = {"attributes": self.attributes(resource)}
+        known, described = self._resource
+        if resource != known:
+            described = {"attributes": self.attributes(resource)}
+            self._resource = (dict(resource or {}), described)
         entry = self._message(resource=described, schema_url=SCHEMA_URL, **{f"scope_{items}": [scoped]})
         return self._message(**{f"resource_{items}": [entry]})
 
@@ -72,18 +83,21 @@ class Builder:
         links: Sequence[Ids] = (),
         events: Sequence[tuple[str, int, Attributes]] = (),
     ) -> Message:
-        return self._ids(ids) | self._message(
-            name=name,
-            kind=kind,
-            start_time_unix_nano=self._integer(start),
-            end_time_unix_nano=self._integer(end),
-            attributes=self.attributes(attributes),
-            parent_span_id=None if parent is None else self._id(parent, 8),
-            flags=None if self._as_json else _PARENT_IS_REMOTE if parent_is_remote else _PARENT_IS_LOCAL,
-            links=[self._ids(link) for link in links] or None,
-            events=[self._event(*event) for event in events] or None,
-            status=None if error is None else {"code": _STATUS_ERROR, "message": error},
-        )
+        key, integer, span = self._names, self._integer, self._ids(ids)
+        span |= {"name": name, "kind": kind}
+        span[key["start_time_unix_nano"]], span[key["end_time_unix_nano"]] = integer(start), integer(end)
+        span["attributes"] = self.attributes(attributes)
+        if parent is not None:
+            span[key["parent_span_id"]] = self._id(parent, 8)
+        if not self._as_json:
+            span["flags"] = _PARENT_IS_REMOTE if parent_is_remote else _PARENT_IS_LOCAL
+        if links:
+            span["links"] = [self._ids(link) for link in links]
+        if events:
+            span["events"] = [self._event(*event) for event in events]
+        if error is not None:
+            span["status"] = {"code": _STATUS_ERROR, "message": error}
+        return span
 
     def metric(self, metric: Metric, form: str, temporality: int, points: Iterable[Message]) -> Message:
         data = self._message(
@@ -110,15 +124,18 @@ class Builder:
         return self._message(time_unix_nano=self._integer(time), name=name, attributes=self.attributes(attributes))
 
     def _ids(self, ids: Ids) -> Message:
-        trace, span = self._id(ids.trace_id, 16), self._id(ids.span_id, 8)
-        return self._message(trace_id=trace, span_id=span, trace_state=ids.trace_state or None)
+        key = self._names
+        message = {key["trace_id"]: self._id(ids.trace_id, 16), key["span_id"]: self._id(ids.span_id, 8)}
+        return message | {key["trace_state"]: ids.trace_state} if ids.trace_state else message
 
     def attributes(self, attributes: Attributes) -> list[Message]:
         return [{"key": key, "value": self._value(value)} for key, value in (attributes or {}).items()]
 
     def _value(self, value: object) -> Message:
         encoded: object
-        if isinstance(value, bool):
+        if type(value) is str:
+            name, encoded = "string_value", value
+        elif isinstance(value, bool):
             name, encoded = "bool_value", value
         elif isinstance(value, int) and -(2**63) <= value < 2**63:
             name, encoded = "int_value", self._integer(value)
@@ -128,17 +145,13 @@ class Builder:
             name, encoded = "array_value", {"values": [self._value(item) for item in value]}
         else:
             name, encoded = "string_value", str(value)
-        return {self._camel[name] if self._as_json else name: encoded}
+        return {self._names[name]: encoded}
 
     def _message(self, **fields: Any) -> Message:
-        camel, as_json = self._camel, self._as_json
-        return {camel[name] if as_json else name: value for name, value in fields.items() if value is not None}
+        return {self._names[name]: value for name, value in fields.items() if value is not None}
 
     def _id(self, number: int, size: int) -> str | bytes:
-        return f"{number:0{2 * size}x}" if self._as_json else number.to_bytes(size, "big")
-
-    def _integer(self, number: int) -> Any:
-        return str(number) if self._as_json else number
+        return number.to_bytes(size, "big").hex() if self._as_json else number.to_bytes(size, "big")
 
     def _double(self, number: float) -> float | str:
         if not self._as_json or math.isfinite(number):

@@ -1,14 +1,14 @@
 """The one runtime of a process: starting it, and what becomes of it at a fork and at exit."""
 
+from __future__ import annotations
+
 import atexit
 import functools
 import multiprocessing.util
 import os
 import uuid
 from socket import gethostname
-
-from opentelemetry.metrics import MeterProvider
-from opentelemetry.trace import TracerProvider
+from typing import TYPE_CHECKING
 
 from otel_torch._base import library, masking, slow_calls, threads
 from otel_torch._base.guard import Guard, set_debugging
@@ -19,6 +19,10 @@ from otel_torch._runtime import ctrl_c
 from otel_torch._runtime.runtime import Runtime
 from otel_torch._settings import config, identity, process
 from otel_torch._torch.invisible import hide_all
+
+if TYPE_CHECKING:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
 
 current: Runtime | None = None
 

@@ -16,6 +16,7 @@ class Probes(MetricSource):
         self._config = config
         self._guards = {spec.name: Guard(f"the {spec.name} probe", spec.cost) for spec in probes.PROBES}
         self.running: list[Probe] = []
+        self._without_faults = probes.states(config.disabled_probes, {}, opted_in=config.device)
 
     def attach(self, hub: Hub) -> None:
         hide(Roles.ask)
@@ -42,6 +43,8 @@ class Probes(MetricSource):
     def states(self) -> dict[str, str]:
         """Each probe's state: "on", or why not."""
         faults = {name: guard.fault for name, guard in self._guards.items() if guard.fault}
+        if not faults:  # It is asked before each export.
+            return self._without_faults
         if self._config.redact:  # A fault's message may quote the job's values. Its type comes first.
             faults = {name: fault.partition(": ")[0] for name, fault in faults.items()}
         return probes.states(self._config.disabled_probes, faults, opted_in=self._config.device)

@@ -71,7 +71,7 @@ class Runtime:
         return self._pipeline.stem if self._pipeline else None
 
     def encode(self, notes: Sequence[Note]) -> bytes:
-        return encode_notes(notes, self._pipeline.resource().attributes) if self._pipeline else b""
+        return encode_notes(notes, self._pipeline.resource()) if self._pipeline else b""
 
     def worth_keeping(self) -> bool:
         hub = self._hub

@@ -1,27 +1,34 @@
 """Every use of a private name of OpenTelemetry or logfire, and what differs between SDK 1.27 and the newest.
 
-Importing this module loads only the API.
+Importing this module loads only the API of traces.
 """
 
 import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from opentelemetry import context, metrics, trace
+from opentelemetry import context, trace
 
 from otel_torch._base.interruptions import suppress
+
+if TYPE_CHECKING:
+    from opentelemetry import metrics
 
 _SUPPRESS = context._SUPPRESS_INSTRUMENTATION_KEY
 # Where the API's proxy and logfire's keep the tracer that they pass calls on to.
 _INNER_TRACER = ("_real_tracer", "tracer")
 
-# For `record`, `add` and `Observation`. With no span in the context the SDK takes no exemplar, for which it would draw
-# from `random`. SDK 1.27 has neither exemplars nor this argument.
-NO_EXEMPLAR: dict[str, Any] = (
-    {"context": context.Context({"otel_torch": True})} if hasattr(metrics.Observation, "context") else {}
-)
+
+def no_exemplar() -> dict[str, Any]:
+    """For `record`, `add` and `Observation`. SDK 1.27 has neither exemplars nor this argument.
+
+    With no span in the context the SDK takes no exemplar, for which it would draw from `random`.
+    """
+    from opentelemetry.metrics import Observation
+
+    return {"context": context.Context({"otel_torch": True})} if hasattr(Observation, "context") else {}
 
 
 def is_suppressed() -> bool:
@@ -79,10 +86,12 @@ def has_shut_down(provider: object) -> bool:
 
 
 def create_histogram(
-    provider: Any, meter: metrics.Meter, name: str, unit: str, description: str, bounds: tuple[float, ...]
-) -> metrics.Histogram:
+    provider: Any, meter: "metrics.Meter", name: str, unit: str, description: str, bounds: tuple[float, ...]
+) -> "metrics.Histogram":
     """A histogram with these buckets, unless the application has chosen others for it."""
-    if "explicit_bucket_boundaries_advisory" in inspect.signature(metrics.Meter.create_histogram).parameters:
+    from opentelemetry.metrics import Meter
+
+    if "explicit_bucket_boundaries_advisory" in inspect.signature(Meter.create_histogram).parameters:
         return meter.create_histogram(name, unit, description, explicit_bucket_boundaries_advisory=list(bounds))
     # Before SDK 1.30 only a view can choose them, and the default ones put every wait under 5 seconds together.
     histogram: Any = meter.create_histogram(name, unit, description)
@@ -92,4 +101,4 @@ def create_histogram(
 
         buckets = ExplicitBucketHistogramAggregation(bounds)
         settings.views = (*settings.views, View(instrument_name=name, meter_name=meter.name, aggregation=buckets))
-    return cast(metrics.Histogram, histogram)
+    return cast("metrics.Histogram", histogram)

@@ -23,9 +23,11 @@ from otel_torch._base.guard import Guard
 from otel_torch._base.text import MAX_NAME, Attributes, clean, clean_attributes, users_text
 from otel_torch._signals import sdk
 from otel_torch._signals.metrics import Mailbox
+from otel_torch._signals.own_span import OwnSpan
 from otel_torch._signals.sdk import is_suppressed as is_suppressed
 
 MAX_RESERVED = 1024
+_SAMPLED = TraceFlags(TraceFlags.SAMPLED)
 
 
 class Emitted(NamedTuple):
@@ -112,6 +114,7 @@ class Spans:
         self._ids = Ids()
         self._tracer: trace.Tracer = trace.NoOpTracer()
         self._sampler: _Sampler | None = None  # None where the tracer cannot be given our ids.
+        self._deliver: Callable[[OwnSpan], object] | None = None  # In place of a tracer.
         self._guard = ProcessorGuard()
         # Job and rank, where the resource does not hold them.
         self.extra_attributes: Callable[[], Attributes] = dict
@@ -121,10 +124,15 @@ class Spans:
     def use(self, tracer: trace.Tracer) -> None:
         logger = logging.getLogger("opentelemetry.sdk.trace")
         logger.removeFilter(self._guard)
-        self._sampler = None
+        self._sampler = self._deliver = None
         if steered := sdk.steered(tracer, self._ids, self._wrap_sampler):
             logger.addFilter(self._guard)
         self._tracer = steered or tracer
+
+    def use_no_tracer(self, deliver: Callable[[OwnSpan], object]) -> None:
+        """Spans are then sampled as by the SDK's default: as their parent was, or else always."""
+        self.use(trace.NoOpTracer())
+        self._deliver = deliver
 
     def _wrap_sampler(self, sampler: object) -> _Sampler:
         self._sampler = _Sampler(sampler, self._ids)
@@ -136,6 +144,8 @@ class Spans:
         It is invalid under a tracer that chooses its own ids. The children are then roots, and name no false parent.
         """
         sampler = self._sampler
+        if self._deliver is not None:
+            return _child_of(parent, ids)
         if sampler is None:
             return INVALID_SPAN_CONTEXT
         trace_id = parent.trace_id if parent and parent.is_valid else ids[0]
@@ -153,19 +163,12 @@ class Spans:
         links: Sequence[SpanContext | None] = (),
         reserved: SpanContext | None = None,
     ) -> Span:
-        self._ids.preset = (reserved.trace_id, reserved.span_id) if reserved and reserved.is_valid else None
         with self._guard:
             if reserved is None and self._would_be_orphan(name, parent):
                 parent, links = None, [*links, parent]
             name, cleaned = clean(name, MAX_NAME), clean_attributes(attributes)
             valid = [link for link in links if link and link.is_valid]
-            span = self._tracer.start_span(
-                name,
-                _context_of(parent),
-                attributes={**cleaned, **self.extra_attributes()},
-                links=list(map(Link, valid)),
-                start_time=start,
-            )
+            span = self._make(name, parent, start, cleaned | self.extra_attributes(), list(map(Link, valid)), reserved)
             if self.copies is not None and span.get_span_context().is_valid:
                 if len(self._open) >= MAX_RESERVED:  # Some spans never end.
                     self._open.clear()
@@ -175,11 +178,13 @@ class Spans:
 
     def end(self, span: Span, end: int, attributes: Mapping[str, Any] | None = None, error: str | None = None) -> None:
         with self._guard:
-            if cleaned := clean_attributes(attributes or {}):
+            if cleaned := clean_attributes(attributes) if attributes else {}:
                 span.set_attributes(cleaned)
             if (began := self._open.pop(id(span), None)) is not None and self.copies is not None:
-                cleaned, failed = began.attributes | cleaned, error is not None
-                self.copies.put(began._replace(end=max(end, began.start), attributes=cleaned, error=failed))
+                name, own, parent, start, _, first, _, links = began
+                self.copies.put(
+                    Emitted(name, own, parent, start, max(end, start), first | cleaned, error is not None, links)
+                )
             if error is not None:
                 span.set_status(StatusCode.ERROR, users_text(error))
             span.end(max(end, getattr(span, "start_time", None) or 0))
@@ -200,12 +205,36 @@ class Spans:
         self.end(span, end, error=error)
         return span.get_span_context()
 
+    def _make(
+        self,
+        name: str,
+        parent: SpanContext | None,
+        start: int,
+        attributes: Attributes,
+        links: list[Link],
+        reserved: SpanContext | None,
+    ) -> Span:
+        ids = self._ids
+        ids.preset = (reserved.trace_id, reserved.span_id) if reserved and reserved.is_valid else None
+        if (deliver := self._deliver) is None:
+            return self._tracer.start_span(
+                name, _context_of(parent), attributes=attributes, links=links, start_time=start
+            )
+        own = _child_of(parent, (ids.generate_trace_id(), ids.generate_span_id()))
+        return OwnSpan(name, own, parent if parent and parent.is_valid else None, start, attributes, links, deliver)
+
     def _would_be_orphan(self, name: str, parent: SpanContext | None) -> bool:
         """Whether its parent was sampled out, by the application or by us, and our sampler would keep the child."""
         sampler = self._sampler
         if sampler is None or parent is None or not parent.is_valid or parent.trace_flags.sampled:
             return False
         return bool(sampler.should_sample(_context_of(parent), parent.trace_id, name).decision.is_sampled())
+
+
+def _child_of(parent: SpanContext | None, ids: tuple[int, int]) -> SpanContext:
+    if parent is None or not parent.is_valid:
+        return SpanContext(*ids, False, _SAMPLED)
+    return SpanContext(parent.trace_id, ids[1], False, parent.trace_flags, parent.trace_state)
 
 
 def _context_of(parent: SpanContext | None) -> context.Context:
