@@ -19,6 +19,7 @@ LIBRARIES = {
         "lines.c",
         "notes.c",
         "gil_monitor.c",
+        "routine.c",
         "scheduler.c",
         "store.c",
     ),

@@ -25,7 +25,7 @@ def test_brief_steps_are_summed_up_around_those_that_may_be_kept():
         if number == 31:
             compiling = log.current
         now += BRIEF if number == 12 else MILLISECOND
-        log.note_end(now)
+        log.ends.append(now)
     steps = log.take(every=25)
     assert numbers(steps[len(FIRST_STEPS) :]) == [(6, 11), (12, 12), (13, 24), (25, 25), (26, 30), (31, 31), (32, 39)]
     assert steps[-2] is compiling
@@ -44,7 +44,7 @@ def test_each_step_is_taken_once_whenever_the_worker_comes(seed):
             referred_to.append(log.current)
         if draw.random() < 0.05:
             taken += log.take(every)
-        draw.choice([log.note_end, log.advance])(end)
+        draw.choice([log.ends.append, log.advance])(end)
     taken += log.take(every)
 
     assert [each for step in taken for each in step.durations] == durations
@@ -58,7 +58,7 @@ def test_each_step_is_taken_once_whenever_the_worker_comes(seed):
 
 def test_no_step_is_lost_while_the_worker_takes_them():
     log, taken = StepLog(Metrics(), started=0), []
-    job = threading.Thread(target=lambda: [log.note_end(end) for end in range(1, 300_001)])
+    job = threading.Thread(target=lambda: [log.ends.append(end) for end in range(1, 300_001)])
     job.start()
     while job.is_alive():
         taken += log.take(every=1000)

@@ -13,6 +13,12 @@ extern Object *PyThreadState_GetFrame(ThreadState *), *PyFrame_GetBack(Object *)
 extern Object *PyLong_FromLong(long), *PyLong_FromUnsignedLong(unsigned long), *PyObject_CallNoArgs(Object *);
 extern Object *PyObject_Type(Object *), *PyExc_RecursionError, *PyList_New(ssize_t);
 extern unsigned long PyLong_AsUnsignedLong(Object *);
+extern Object *PyLong_FromLongLong(long long), *PyObject_GetAttr(Object *, Object *);
+extern Object *PyList_GetItem(Object *, ssize_t), *PyTuple_GetItem(Object *, ssize_t);
+extern ssize_t PyList_Size(Object *), PyTuple_Size(Object *), PyDict_Size(Object *);
+extern int PyDict_SetItem(Object *, Object *, Object *), PyDict_DelItem(Object *, Object *);
+extern int PyDict_Next(Object *, ssize_t *, Object **, Object **), PyList_SetSlice(Object *, ssize_t, ssize_t, Object *);
+extern long PyLong_AsLong(Object *);
 extern double PyFloat_AsDouble(Object *);
 extern char *PyByteArray_AsString(Object *);
 extern int PyFrame_GetLineNumber(Object *), PyList_Append(Object *, Object *), PyGC_Enable(void), PyGC_Disable(void);

@@ -1,12 +1,13 @@
 """Steps, from the global optimizer hooks."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from otel_torch import _imports
 from otel_torch._base.text import Attributes
 from otel_torch._base.unmocked import time
+from otel_torch._native.routine import LASTS
 from otel_torch._schema import names
 from otel_torch._signals.hub import Probe
 from otel_torch._signals.roles import Describer, StepListener, TrainingListener
@@ -14,8 +15,6 @@ from otel_torch._signals.step_log import Leaf
 from otel_torch._torch import sizes, training
 
 MAX_OPTIMIZERS = 4096
-# After a step, those that follow within this time are not reported as progress, which may thus be so much out of date.
-ROUTINE = 10**8
 _IMPORTS = {"torch": names.IMPORT_TORCH_SPAN, training.COMPILER: names.IMPORT_DYNAMO_SPAN}
 
 
@@ -31,10 +30,9 @@ class StepCounter:
         self._others: dict[int, int] = {}  # When each updated since the leader last did.
         self._companions: dict[int, int] = {}  # The same for the step before.
 
-    @property
-    def lone_leader(self) -> "weakref.ref[Any] | None":
-        """The leader, while no other optimizer updates. Each of its updates then simply ends a step."""
-        return None if self._others or self._companions else self._leader
+    def leads_alone(self, optimizer: Any) -> bool:
+        """Whether it is the leader, and no other optimizer updates. Each of its updates then simply ends a step."""
+        return not (self._others or self._companions) and self._leader is not None and self._leader() is optimizer
 
     def ends(self, optimizer: Any, now: int) -> tuple[int, ...]:
         """The times of the steps that this update shows to have ended."""
@@ -61,9 +59,7 @@ class StepProbe(Probe, Describer):
         self._update: training.Update | None = None  # The latest that began a step.
         self._sizes: dict[int, sizes.Sizes] = {}  # Of each optimizer, at its first update.
         self._is_whole = False  # Whether no other call has continued it.
-        # Between these two times, an update by this optimizer only has its time noted.
-        self._routine: Callable[[], object] = lambda: None
-        self._routine_from = self._routine_until = 0
+        self.hub.routine.step_ends = self.hub.steps.ends
         training.hook_optimizers(self.patches, self.guard, *self._hooks())
         # Only so that the import is timed.
         self.patches.after_import(training.COMPILER, self.guard, lambda module: None)
@@ -79,8 +75,7 @@ class StepProbe(Probe, Describer):
 
     def _hooks(self) -> tuple[training.Hook, training.Hook]:
         """The model has pushed them out of the processor's caches, so each object that they touch costs time."""
-        note_end, time_ns = self.hub.steps.note_end, time.time_ns
-
+        note_update = self.hub.routine.noter("update")
         end_startup, updated = self.guard(self._end_startup), self.guard(self._updated)
 
         # Near the recursion limit, even the call of a guarded function is one too many.
@@ -95,18 +90,16 @@ class StepProbe(Probe, Describer):
 
         def after(optimizer: Any, args: object, kwargs: object) -> None:
             try:
-                now = time_ns()
-                if self._routine_from <= now < self._routine_until and optimizer is self._routine():
-                    note_end(now)
-                else:
-                    self._routine_until = 0
-                    updated(optimizer, now)
+                if not note_update(optimizer):
+                    updated(optimizer)
             except RecursionError:
                 return
 
         return before, after
 
-    def _updated(self, optimizer: Any, now: int) -> None:
+    def _updated(self, optimizer: Any) -> None:
+        routine, now = self.hub.routine, time.time_ns()
+        routine.updates_until = 0
         # With super().step() the hooks fire as before, before, after, after. Unlike a depth, a flag
         # survives an update that raises.
         if not self._armed and training.fires_twice(optimizer):
@@ -119,7 +112,7 @@ class StepProbe(Probe, Describer):
         if id(optimizer) not in self._sizes and len(self._sizes) < MAX_OPTIMIZERS:
             self._sizes[id(optimizer)] = sizes.of_optimizer(optimizer)
         self.hub.roles.ask(TrainingListener.updated, optimizer)
-        earlier, update = self._update, training.update_of(optimizer, self.hub.activity.backward_passes)
+        earlier, update = self._update, training.update_of(optimizer, routine.passes)
         if earlier is not None and update.continues(earlier):
             self._is_whole = False
             return
@@ -127,8 +120,8 @@ class StepProbe(Probe, Describer):
         for end in self._counter.ends(optimizer, now):
             self.hub.end_step(end)
         is_routine = is_routine and not self.hub.roles.is_taken(StepListener.step_ended)
-        if is_routine and (leader := self._counter.lone_leader) and training.has_one_step(optimizer):
-            self._routine, self._routine_from, self._routine_until = leader, now, now + ROUTINE
+        if is_routine and self._counter.leads_alone(optimizer) and training.has_one_step(optimizer):
+            routine.optimizer, routine.updates_from, routine.updates_until = id(optimizer), now, now + LASTS
 
     def _end_startup(self) -> None:
         self._starting = False

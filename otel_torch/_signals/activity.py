@@ -62,9 +62,9 @@ class Activity:
         # The endings probe:
         self.failure: Failure | None = None  # An exception since which the job has not moved.
         # The learning probe:
-        self.backward_passes = 0
         self.learns_nothing = False  # While the loss stays NaN or infinite.
-        self.after_batch: Callable[[Any, Any], None] | None = None  # With the iterator and the batch. It has a guard.
+        # With the iterator and the batch. It has a guard, and says whether C may count the batches that follow.
+        self.after_batch: Callable[[Any, Any], bool] | None = None
         # The checkpoints probe:
         self.checkpoint_folder: str | None = None  # Of the latest save.
         # The dataloader probe:

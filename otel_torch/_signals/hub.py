@@ -11,6 +11,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from otel_torch._base.guard import Guard
 from otel_torch._base.patch import Patches
 from otel_torch._base.text import Attributes
+from otel_torch._native.routine import Routine
 from otel_torch._schema import names, probes
 from otel_torch._settings.config import Config
 from otel_torch._settings.identity import Identity
@@ -76,6 +77,7 @@ class Hub:
         self.activity = Activity(self.pauses, self.roles)
         self.started = started  # When the process did, in nanoseconds since the epoch.
         self.steps = StepLog(self.metrics, started)
+        self.routine = Routine.new()
         self.timeline = Timeline(
             config,
             self.spans,

@@ -10,6 +10,7 @@ from opentelemetry.trace import Link, Span, SpanContext, SpanKind, Status, Statu
 
 from otel_torch._base.text import MAX_NAME, Attributes, clean, clean_attributes, error_message, users_text
 from otel_torch._base.unmocked import time
+from otel_torch._schema import names
 
 MAX_ADDED = 128  # Of attributes, events and links, as in the SDK.
 _UNSET = Status()
@@ -94,7 +95,7 @@ class OwnSpan(Span):
     ) -> None:
         said = {
             "exception.type": type(exception).__qualname__,
-            "exception.message": users_text(error_message(exception)),
+            names.EXCEPTION_MESSAGE: users_text(error_message(exception)),
         }
         self.add_event("exception", {**said, **(attributes or {})}, timestamp)
 

@@ -1,5 +1,7 @@
 """Stretches in which the training thread did something other than train. Times are nanoseconds since the epoch."""
 
+from collections.abc import Iterable
+from itertools import repeat
 from typing import NamedTuple
 
 from otel_torch._base.unmocked import time
@@ -11,6 +13,11 @@ class Pause(NamedTuple):
     start: int
     end: int
     use: str
+
+    @classmethod
+    def many(cls, starts: Iterable[int], ends: Iterable[int], use: str) -> list["Pause"]:
+        """Without a call of Python code for each."""
+        return list(map(tuple.__new__, repeat(cls), zip(starts, ends, repeat(use))))
 
 
 class Pauses:

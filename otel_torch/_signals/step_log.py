@@ -67,18 +67,17 @@ class StepLog:
         self._metrics = metrics
         self._lock = threading.RLock()
         self._first, self._start = 0, started  # Of the oldest step that has not been taken.
-        self._ends: list[int] = []
+        # The hot path appends to this, and takes no lock. It must call `advance` instead now and then.
+        self.ends: list[int] = []
         self._taken: list[int] = []  # The latest few of those that have been.
         self._referred_to: dict[int, Step] = {}
-        metrics.backlog.watch(self._ends, CAPACITY)
-        # The hot path, which takes no lock. Whoever calls `note_end` must call `advance` instead now and then.
-        self.note_end = self._ends.append
+        metrics.backlog.watch(self.ends, CAPACITY)
 
     @property
     def number(self) -> int:
         """Of the step that is under way. Startup is 0."""
         with self._lock:
-            return self._first + len(self._ends)
+            return self._first + len(self.ends)
 
     @property
     def made(self) -> int:
@@ -87,23 +86,23 @@ class StepLog:
     @property
     def current(self) -> Step:
         with self._lock:
-            ended = len(self._ends)
-            number, start = self._first + ended, self._ends[ended - 1] if ended else self._start
+            ended = len(self.ends)
+            number, start = self._first + ended, self.ends[ended - 1] if ended else self._start
             return self._referred_to.setdefault(number, Step(number, start))
 
     def latest(self) -> tuple[int, list[int]]:
         """How many steps have been made, and the bounds of the last few: the start of the first, and each one's end."""
         with self._lock:
-            ended = len(self._ends)
-            times = self._taken + self._ends[max(ended - LAST_STEPS - 1, 0) : ended]
+            ended = len(self.ends)
+            times = self._taken + self.ends[max(ended - LAST_STEPS - 1, 0) : ended]
             return max(self._first + ended - 1, 0), times[-LAST_STEPS - 1 :]
 
     def advance(self, now: int) -> None:
         """End the current step, and begin the next."""
-        if len(self._ends) >= CAPACITY:
+        if len(self.ends) >= CAPACITY:
             _, times, _ = self._remove_ended()
             self._metrics.drop(names.Drop.STEP_QUEUE, len(times) - 1)
-        self._ends.append(now)
+        self.ends.append(now)
 
     def take(self, every: int, alone: frozenset[int] = FIRST_STEPS) -> list[Step]:
         """The steps that have ended since the last call. For one thread at a time.
@@ -127,8 +126,8 @@ class StepLog:
     def _remove_ended(self) -> tuple[int, list[int], dict[int, Step]]:
         """The number of the first, its start and each one's end, and those that something refers to."""
         with self._lock:
-            first, times = self._first, [self._start, *self._ends[:]]
-            del self._ends[: len(times) - 1]
+            first, times = self._first, [self._start, *self.ends[:]]
+            del self.ends[: len(times) - 1]
             self._first, self._start = first + len(times) - 1, times[-1]
             self._taken = (self._taken + times[1:][-LAST_STEPS - 1 :])[-LAST_STEPS - 1 :]
             referred_to = self._referred_to

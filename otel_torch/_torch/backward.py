@@ -12,6 +12,7 @@ import torch
 
 from otel_torch._base.patch import Function, Patches, drop_own_frame
 from otel_torch._native import variables
+from otel_torch._native.routine import Noter, never
 from otel_torch._torch import frames, values
 from otel_torch._torch.frames import Line
 from otel_torch._torch.invisible import hide
@@ -43,13 +44,16 @@ class Origin(NamedTuple):
     input: str | None = None  # The variable, if a NaN came in with the data.
 
 
-def before_each(patches: Patches, observer: Callable[[Any], object]) -> None:
-    """`observer` gets the first tensor of each `backward`. `autograd.grad` goes the same way, and does not count."""
+def before_each(patches: Patches, look: Callable[[Any], object], note: Noter = never) -> None:
+    """`note` gets the first tensor of each `backward`, and then `look` does, unless that has given a true value.
+
+    `autograd.grad` goes the same way, and does not count.
+    """
 
     def wrap(original: Function) -> Function:
         def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("accumulate_grad") and args and args[0]:
-                observer(args[0][0])
+            if kwargs.get("accumulate_grad") and args and args[0] and not note(args[0][0]):
+                look(args[0][0])
             try:
                 return original(*args, **kwargs)
             except BaseException as error:

@@ -33,14 +33,27 @@ def routine_size(iterator: Any, batch: Any, dataset: int, from_batch: int) -> in
         return None
     if not own.get("_auto_collation"):
         return 0
-    kind, sampler = type(batch), own.get("_index_sampler")
-    first: Any = (
-        batch[0] if kind in (list, tuple) and batch else next(iter(batch.values()), None) if kind is dict else batch
-    )
+    first, sampler = first_item(batch), own.get("_index_sampler")
     if type(first) is not torch.Tensor or type(sampler) is not torch.utils.data.BatchSampler:
         return size(iterator, batch)
     with values.unobserved():
         return int(sampler.batch_size) if sampler.batch_size in first.shape[:2] else None
+
+
+def first_item(batch: Any) -> Any:
+    """Of a plain list, tuple or dict. Of anything else, the batch itself."""
+    kind = type(batch)
+    return batch[0] if kind in (list, tuple) and batch else next(iter(batch.values()), None) if kind is dict else batch
+
+
+def size_given(iterator: Any) -> int:
+    """The size that the loader's batches are to have. 0 if it does not make them, and -1 if only they can tell."""
+    own = iterator.__dict__
+    if not own.get("_auto_collation"):
+        return 0
+    sampler = own.get("_index_sampler")
+    is_known = type(sampler) is torch.utils.data.BatchSampler and type(sampler.batch_size) is int
+    return sampler.batch_size if is_known else -1
 
 
 def size(iterator: Any, batch: Any) -> int:

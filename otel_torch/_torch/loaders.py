@@ -13,6 +13,8 @@ from otel_torch._torch.invisible import hide
 
 MakeWrapper = Callable[[Function], Function]
 
+BATCHES_GIVEN = "_num_yielded"  # An iterator's attribute.
+
 
 def wrap_next_batch(patches: Patches, guard: Guard, make_wrapper: MakeWrapper) -> None:
     """Wraps `_next_data`. Dynamo would inline a wrapper of `__next__`, and so break the graph differently."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from functools import partial
+from operator import sub
 from typing import Any, NamedTuple
 
 from otel_torch._base.patch import Function, drop_own_frame
 from otel_torch._base.text import Attributes
 from otel_torch._base.thread_ids import ident
 from otel_torch._base.unmocked import time
+from otel_torch._native.routine import LASTS
 from otel_torch._probes.dataloader import workers
 from otel_torch._probes.dataloader.evaluation import Mark, Passes
 from otel_torch._schema import names
@@ -23,6 +25,7 @@ from otel_torch._torch import frames, loaders, training
 from otel_torch._torch.invisible import hide
 
 WORTH_A_LINE = 10 * VISIBLE  # Walking the stack takes some microseconds.
+MAX_ROUTINE_WAITS = 4 * 16384
 
 # Start, end, the thread, its line, and whether the device had work throughout.
 Wait = tuple[int, int, int, frames.Line | None, bool]
@@ -52,6 +55,11 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
         self._limit = RateLimit(20, 1 / 60)
         self._slots = workers.WorkerSlots()
         self.patches.on_undo(self._slots.close)
+        self._routine_waits: list[int] = []  # The start and the end of each wait that C has noted.
+        metrics.backlog.watch(self._routine_waits, MAX_ROUTINE_WAITS)
+        routine = self.hub.routine
+        routine.loading, routine.waits, routine.longest_wait = self.hub.activity.loading, self._routine_waits, VISIBLE
+        routine.count_name = loaders.BATCHES_GIVEN
         hide(DataLoaderProbe._fetched)
         self._turned_over = hide(self.guard(self._note_turnover))
         loaders.wrap_next_batch(self.patches, self.guard, self._timed_fetch)
@@ -62,27 +70,31 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
         hub, guard, loading = self.hub, self.guard, self.hub.activity.loading
         began = hide(guard(self._fetch_begins))
 
+        note_request, note_batch = hub.routine.noter("request"), hub.routine.noter("batch")
+
         def _next_data(iterator: Any, *args: Any, **kwargs: Any) -> Any:
-            # A dataset may read from a loader of its own. Only the outer wait counts.
-            thread = ident()
-            timed = guard.ok and thread not in loading
-            if timed and (self._first or hub.config.device):
-                began()
+            timed = True  # A signal's handler may raise as soon as C has listed the thread as loading.
             try:
-                if not timed:
-                    return original(iterator, *args, **kwargs)
-                start = loading[thread] = time.time_ns()
+                is_routine = note_request(iterator)
+                # A dataset may read from a loader of its own. Only the outer wait counts.
+                if not is_routine and (timed := guard.ok and ident() not in loading):
+                    if self._first or hub.config.device:
+                        began()
+                    loading[ident()] = time.time_ns()
                 batch = original(iterator, *args, **kwargs)
-                self._fetched(iterator, batch, start, thread)
+                if is_routine and note_batch(batch):
+                    timed = False
+                elif timed:
+                    self._fetched(iterator, batch)
                 return batch
             except BaseException as error:
                 if timed and isinstance(error, StopIteration):
-                    self._turned_over(WorkersPhase.STOP, iterator, start)
+                    self._turned_over(WorkersPhase.STOP, iterator, loading.get(ident(), 0))
                 drop_own_frame(error)
                 raise
             finally:
                 if timed:
-                    loading.pop(thread, None)
+                    loading.pop(ident(), None)
 
         return _next_data
 
@@ -101,14 +113,17 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
 
         return __init__
 
-    def _fetched(self, iterator: Any, batch: Any, start: int, thread: int) -> None:
+    def _fetched(self, iterator: Any, batch: Any) -> None:
         try:
-            hub, end = self.hub, time.time_ns()
+            hub, thread, end = self.hub, ident(), time.time_ns()
+            start = hub.activity.loading.get(thread, end)
             hub.activity.progress.note("batch", thread)
             hub.activity.progress.begun = True
-            self._note_request(iterator, start, end)
-            if (after_batch := hub.activity.after_batch) is not None:
-                after_batch(iterator, batch)
+            is_marked = self._note_request(iterator, start, end)
+            is_routine = (after_batch := hub.activity.after_batch) is None or after_batch(iterator, batch)
+            hub.routine.iterator = None
+            if is_routine and (is_marked or not hub.activity.progress.expected) and not hub.config.device:
+                self._leave_to_c(iterator, thread, end, is_marked)
             hidden = hub.config.device and any(hub.roles.ask(StepListener.input_wait_was_hidden, end - start))
             line = frames.callers_line() if end - start >= WORTH_A_LINE else None
             self._waits.put((start, end, thread, line, hidden))
@@ -120,12 +135,23 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
             if not self.guard.contains(error):
                 raise
 
-    def _note_request(self, iterator: Any, start: int, end: int | None) -> None:
+    def _leave_to_c(self, iterator: Any, thread: int, now: int, is_marked: bool) -> None:
+        """A batch that was trained on needs no mark, since it was not evaluated."""
+        routine = self.hub.routine
+        if len(self._routine_waits) < MAX_ROUTINE_WAITS:
+            if routine.thread != thread:
+                routine.thread = routine.thread_key = thread
+            routine.moves_at_batch, routine.must_train = routine.moves, is_marked
+            routine.iterator, routine.batches_until = id(iterator), now + LASTS
+
+    def _note_request(self, iterator: Any, start: int, end: int | None) -> bool:
+        """Says whether it is the training thread's."""
         hub = self.hub
-        if hub.activity.progress.expected and ident() == hub.activity.progress.training_thread:
+        if trains := hub.activity.progress.expected and ident() == hub.activity.progress.training_thread:
             mark = Mark(loaders.dataset_id(iterator), training.operations_so_far(), hub.steps.number)
             self._requests.put((start, end, mark))
             hub.activity.last_batch = end or 0
+        return trains
 
     def _note_turnover(self, phase: str, iterator: Any, start: int) -> None:
         if phase == WorkersPhase.STOP:
@@ -147,6 +173,7 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
     def collect(self, thorough: bool) -> Iterable[Leaf]:
         hub, waits = self.hub, list(self._waits.take())
         self._find_evaluation()
+        self._take_routine_waits()
         hub.metrics.observe(names.DATALOADER_DURATION, [(end - start) / 1e9 for start, end, *_ in waits])
         # A thread that fetches ahead of the training waits at no cost to it.
         felt = {thread for thread in {wait[2] for wait in waits} if hub.activity.progress.trains_on(thread)}
@@ -157,6 +184,13 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
             for start, end, _, line, _ in waits
             if end - start >= VISIBLE
         ]
+
+    def _take_routine_waits(self) -> None:
+        if times := self._routine_waits[:]:
+            del self._routine_waits[: len(times)]
+            starts, ends = times[::2], times[1::2]
+            self.hub.metrics.observe(names.DATALOADER_DURATION, [each / 1e9 for each in map(sub, ends, starts)])
+            self.hub.pauses.add(Pause.many(starts, ends, names.Use.INPUT))
 
     def _find_evaluation(self) -> None:
         current, evaluated = self.hub.activity.last_batch, []

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from otel_torch._base.unmocked import time
+from otel_torch._native.routine import Routine
 from otel_torch._probes.learning.seen import Report, Seen
 from otel_torch._schema.names import Sign
-from otel_torch._torch import batches, frames, loaders
+from otel_torch._torch import batches, frames, layout, loaders
 
 BATCHES_COMPARED = 2
 MAX_DATASETS = 64
@@ -27,40 +28,53 @@ class _Pass:
 class Loading:
     """On the job's threads."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, routine: Routine, report: Report) -> None:
+        self._routine = routine  # It counts the samples that a backward pass has followed, and those that none has yet.
         self._report = report
-        self._dataset = self._waiting = 0  # Of the latest batch, and its samples that no backward pass has followed.
+        self._dataset = 0  # Of the latest batch.
+        self._credited = 0  # Of the samples that were trained on, those that have been added to their pass.
         self._passes: dict[int, _Pass] = {}
-        self.samples = self.shards = 0
+        self.shards = 0
         self.wants_print = False
         self.latest_print: str | None = None
 
     def count_if_routine(self, iterator: Any, batch: Any) -> bool:
         """False, with nothing done, unless this batch only has to be counted."""
         size = None if self.wants_print else batches.routine_size(iterator, batch, self._dataset, BATCHES_COMPARED)
-        self._waiting += size or 0
-        return size is not None
+        if size is None:
+            return False
+        routine = self._routine
+        routine.untrained, routine.batch_size = routine.untrained + size, batches.size_given(iterator)
+        if not routine.tensor_class:
+            layout.learn(routine, batches.first_item(batch))
+        return True
 
     def fetched(self, iterator: Any, batch: Any, step: int) -> None:
         dataset = loaders.dataset_id(iterator)
+        self._credit()
         if dataset != self._dataset:  # Those before were evaluated.
-            self._dataset, self._waiting = dataset, 0
-        self._waiting += batches.size(iterator, batch)
+            self._dataset, self._routine.untrained = dataset, 0
+        self._routine.untrained += batches.size(iterator, batch)
         if batches.is_first_of_its_pass(iterator):
             self._begin_pass(iterator, step)
         current = self._passes.get(dataset)
         if current is not None and len(current.prints) < BATCHES_COMPARED:
             current.prints.append(batches.fingerprint(batch))
+            self._routine.passes_left = 0  # So that `trained` is called.
         if self.wants_print:
             self.latest_print = batches.fingerprint(batch)
 
     def trained(self) -> None:
-        waiting, self._waiting = self._waiting, 0
-        self.samples += waiting
+        routine = self._routine
+        routine.trained, routine.untrained = routine.trained + routine.untrained, 0
+        current = self._passes.get(self._dataset)
+        if current is not None and current.before is not None and len(current.prints) == BATCHES_COMPARED:
+            self._compare(current, current.before)
+
+    def _credit(self) -> None:
         if (current := self._passes.get(self._dataset)) is not None:
-            current.samples += waiting
-            if current.before is not None and len(current.prints) == BATCHES_COMPARED:
-                self._compare(current, current.before)
+            current.samples += self._routine.trained - self._credited
+        self._credited = self._routine.trained
 
     def _begin_pass(self, iterator: Any, step: int) -> None:
         self.shards = batches.shards(iterator) or self.shards

@@ -7,24 +7,28 @@ from functools import partial
 from typing import Any
 
 from otel_torch._base.unmocked import time
+from otel_torch._native.routine import Routine
 from otel_torch._probes.learning.seen import Report, Seen
 from otel_torch._schema.names import Sign
-from otel_torch._torch import backward, frames, values
+from otel_torch._torch import backward, frames, layout, values
 from otel_torch._torch.frames import Line
 
 # A GradScaler skips the updates of a few such passes, and makes no step for them.
 LASTING_STEPS, LASTING_PASSES = 5, 50
 MAX_SEARCHES = 8
 POINTS_APART = 0.02  # Of the run so far.
+_OF_NO_TENSOR = 2**64 - 1  # Dispatch keys.
 
 
 class Losses:
     """On the job's thread, but for `mean` and `points`."""
 
-    def __init__(self, reader: values.Reader, report: Report, spoilt_at: Callable[[], Line | None]) -> None:
+    def __init__(
+        self, routine: Routine, reader: values.Reader, report: Report, spoilt_at: Callable[[], Line | None]
+    ) -> None:
         """`spoilt_at` gives the line of the update, if the weights are not finite."""
         self._reader, self._report, self._spoilt_at = reader, report, spoilt_at
-        self._latest: deque[float] = deque(maxlen=16)
+        self._routine = routine  # It has the latest values.
         self._next_point = self._last_point = self._passes = self._searches = 0
         self._first_bad: Seen | None = None
         self.points: deque[tuple[int, float]] = deque(maxlen=1024)
@@ -33,7 +37,7 @@ class Losses:
         self.finite_again: int | None = None
 
     def mean(self) -> float | None:
-        latest = self._latest.copy()
+        latest = self._routine.latest_losses()
         return mean if latest and math.isfinite(mean := sum(latest) / len(latest)) else None
 
     def note_if_routine(self, loss: Any) -> bool:
@@ -43,11 +47,19 @@ class Losses:
         value = values.scalar(loss)
         if value is None or self._first_bad is not None or not math.isfinite(value):
             return False
-        self._latest.append(value)
+        self._routine.add_loss(value)
         return True
 
-    def steps_to_next_point(self, step: int) -> int:
-        return 100 if self.is_unread else self._next_point - step
+    def routine_passes(self, step: int, loss: Any) -> int:
+        """How many more need only their loss noted. It tells C what such a loss is like."""
+        if self.is_unread or type(loss) is not values.PLAIN[0]:
+            self._routine.loss_keys = 0
+            return 99 if self.is_unread else self._next_point - step - 1
+        if self._first_bad is not None:
+            return 0
+        is_readable = values.scalar(loss) is not None and layout.learn(self._routine, loss)
+        self._routine.loss_keys = layout.dispatch_keys(loss) if is_readable else _OF_NO_TENSOR
+        return self._next_point - step - 1
 
     def note(self, loss: Any, step: int) -> None:
         if type(loss) is not values.PLAIN[0]:
@@ -73,9 +85,9 @@ class Losses:
         if self._first_bad is not None:
             self.finite_again = step if self.is_lastingly_bad else self.finite_again
             self._first_bad, self.is_lastingly_bad = None, False
-        self._latest.append(value)
+        self._routine.add_loss(value)
         if step >= self._next_point:
-            recent = list(self._latest)[-max(step - self._last_point, 1) :]
+            recent = self._routine.latest_losses()[-max(step - self._last_point, 1) :]
             self.curve.append((step, sum(recent) / len(recent)))
             self.points.append(self.curve[-1])
             self._last_point, self._next_point = step, step + max(int(step * POINTS_APART), 1)
@@ -87,7 +99,7 @@ class Losses:
         is_lasting = step - self._first_bad.step >= LASTING_STEPS or self._passes >= LASTING_PASSES
         if is_lasting and not self.is_lastingly_bad:
             self.is_lastingly_bad, self.finite_again = True, None
-            self._latest.clear()
+            self._routine.loss_count = 0
             self._report(self._first_bad)
 
     def report_any_bad(self) -> None:

@@ -26,29 +26,32 @@ class LearningProbe(Probe, TrainingListener, Describer, Summarizer, MetricSource
     def attach(self) -> None:
         self._reader = values.Reader(self.hub.config.device)
         self._updates = Updates(self._reader, self._saw)
-        self._losses = Losses(self._reader, self._saw, self._updates.spoilt_at)
+        self._losses = Losses(self.hub.routine, self._reader, self._saw, self._updates.spoilt_at)
         self._objective = Objective(self._saw, self._losses.curve)
-        self._loading = Loading(self._saw)
+        self._loading = Loading(self.hub.routine, self._saw)
         self._replicas = Replicas(self.hub, self._reader, self._saw)
         self._seen: dict[str, tuple[Seen, float]] = {}
         self._said: set[str] = set()
         self._next_look, self._has_gradients = 2, False
-        self._routine_passes = 0  # So many more need nothing but their loss noted.
+        self._routine = self.hub.routine
         self._look_at_pass, self._look_at_batch = self.guard(self._backward_begins), self.guard(self._batch_fetched)
-        backward.before_each(self.patches, hide(self._before_backward))
+        backward.before_each(self.patches, hide(self._before_backward), self._routine.noter("pass"))
         models.when_replicated(self.patches, hide(self.guard(self._add_replica)))
         self.hub.activity.after_batch = self._after_batch
         self.patches.on_undo(lambda: setattr(self.hub.activity, "after_batch", None))
 
-    # On the job's threads. The first two run in every step, where a guard's own cost would be most of theirs.
+    # On the job's threads. The first two may run in every step, where a guard's own cost would be most of theirs.
 
     def _before_backward(self, loss: Any) -> None:
+        """For a pass that C has not dealt with."""
         try:
-            self.hub.activity.backward_passes += 1
-            if self._routine_passes > 0 and self.guard.ok and self._losses.note_if_routine(loss):
-                self._routine_passes -= 1
+            routine = self._routine
+            routine.passes += 1
+            if routine.passes_left > 0 and self.guard.ok and self._losses.note_if_routine(loss):
+                routine.passes_left -= 1
                 self._loading.trained()
             else:
+                routine.passes_left = 0
                 self._look_at_pass(loss)
         except RecursionError:
             return
@@ -56,15 +59,17 @@ class LearningProbe(Probe, TrainingListener, Describer, Summarizer, MetricSource
             if not self.guard.contains(error):
                 raise
 
-    def _after_batch(self, iterator: Any, batch: Any) -> None:
+    def _after_batch(self, iterator: Any, batch: Any) -> bool:
         try:
-            if self.guard.ok and not self._loading.count_if_routine(iterator, batch):
-                self._look_at_batch(iterator, batch)
+            if not self.guard.ok or self._loading.count_if_routine(iterator, batch):
+                return True
+            self._look_at_batch(iterator, batch)
         except RecursionError:
-            return
+            return False
         except Exception as error:
             if not self.guard.contains(error):
                 raise
+        return False
 
     def _backward_begins(self, loss: Any) -> None:
         step = self.hub.steps.number or 1
@@ -77,7 +82,7 @@ class LearningProbe(Probe, TrainingListener, Describer, Summarizer, MetricSource
         if self._updates.suspect is not None:
             with values.unobserved():
                 self._updates.search(loss)
-        self._routine_passes = self._losses.steps_to_next_point(step) - 1
+        self._routine.passes_left = self._losses.routine_passes(step, loss)
         if self._replicas.models:
             self._compare_replicas(loss, step)
 
@@ -89,14 +94,16 @@ class LearningProbe(Probe, TrainingListener, Describer, Summarizer, MetricSource
             with values.unobserved():
                 self._replicas.look(step, batch, values.scalar(loss) if type(loss) in values.PLAIN else None)
         self._loading.wants_print = step + 1 >= self._next_look
-        self._routine_passes = min(self._routine_passes, self._next_look - step - 2)
+        self._routine.passes_left = min(self._routine.passes_left, self._next_look - step - 2)
+        if self._loading.wants_print:
+            self._routine.iterator = None
 
     def _batch_fetched(self, iterator: Any, batch: Any) -> None:
         self._loading.fetched(iterator, batch, self.hub.steps.number or 1)
 
     def _add_replica(self, ddp: Any, *args: Any, **kwargs: Any) -> None:
         self._replicas.add(ddp)
-        self._routine_passes = 0
+        self._routine.passes_left = 0
 
     def updated(self, optimizer: Any) -> None:
         step = self.hub.steps.number
@@ -105,7 +112,7 @@ class LearningProbe(Probe, TrainingListener, Describer, Summarizer, MetricSource
                 self._replicas.updated(self._updates.look(optimizer, step))
                 self._objective.updated(optimizer, step)
             if self._updates.suspect is not None:
-                self._routine_passes = 0
+                self._routine.passes_left = 0
 
     def _saw(self, seen: Seen) -> None:
         if seen.chance is None or not self._seen:  # Any other sign says why the loss stays there.
@@ -170,6 +177,6 @@ class LearningProbe(Probe, TrainingListener, Describer, Summarizer, MetricSource
         }
 
     def readings(self) -> list[Reading]:
-        loss, samples = self._losses.mean(), self._loading.samples
+        loss, samples = self._losses.mean(), self._routine.trained
         found: list[Reading] = [] if loss is None else [(names.LOSS, (), loss)]
         return [*found, (names.SAMPLES, (), samples)] if samples else found
