@@ -135,25 +135,21 @@ def test_a_rank_that_compiles_past_the_timeout_is_the_top_finding(run):
     assert [(found["kind"], found["rank"]) for found in rest if found["kind"] != "slow_wait"] == [("recompile", 1)]
 
 
-def test_the_demos_two_mistakes_are_found_at_their_lines(tmp_path):
+def test_the_demo_shows_a_slow_line_and_a_recompile_and_their_cures_work(tmp_path):
     script = harness.ROOT / "examples" / "train.py"
-    # A compiled optimizer adds a graph break of torch's own, which is no mistake of the user's.
-    code = f"""
-    import runpy, torch
-    runpy.run_path({str(script)!r})["main"]("aot_eager")
-    weight = torch.ones(1, requires_grad=True)
-    weight.sum().backward()
-    torch.compile(torch.optim.Adam([weight]).step, backend="eager")()
-    """
-    report = diagnosis(harness.run(tmp_path, code).directory)
-    assert sorted(finding["kind"] for finding in report["findings"]) == ["graph_break", "recompile"]
-    assert report["jobs"][0]["compile"]["graph_breaks"] > 2
-    found = {finding["kind"]: finding for finding in report["findings"]}
-    assert found["graph_break"]["line"] == line_of(script, "Breaks the graph.")
-    assert found["recompile"]["summary"].startswith("1 shape change of `features` in `Classifier.forward` caused 2 ")
-    assert found["recompile"]["after_warmup"] == 2
-    sources = found["recompile"]["fix"]["env"]["TORCH_COMPILE_DYNAMIC_SOURCES"]
-    assert sources.replace(":0", "") == "L['features'],L['hidden']"
+
+    def found(folder, change="", **settings):
+        code = f"import sys\nsys.path.append({str(script.parent)!r})\nimport train\n{change}\ntrain.main('aot_eager')"
+        return findings(harness.run(tmp_path / folder, code, **settings).directory)
+
+    recompile, slow = sorted(found("before"), key=lambda finding: finding["kind"])
+    assert (slow["kind"], slow["file"], slow["line"]) == ("slow_steps", str(script), line_of(script, "time.sleep"))
+    assert slow["summary"].startswith("Every 10th step takes ")
+    assert slow["advice"].startswith("Log less often, as in every 100th step")
+    assert (recompile["kind"], recompile["line"]) == ("recompile", line_of(script, "def forward"))
+    assert recompile["summary"].startswith("1 shape change of `features` in `Classifier.forward` caused 1 recompile")
+    assert recompile["after_warmup"] == 1
+    assert found("after", "train.LOG_EVERY = 100", **recompile["fix"]["env"]) == []
 
 
 @pytest.mark.stack
