@@ -45,6 +45,12 @@ class Check:
 
 
 def doctor(environ: Mapping[str, str], as_json: bool) -> int:
+    """Run it in the job's Python environment, with the job's variables. Each check that fails comes with a fix.
+
+    It trains a tiny compiled model in one process without a GPU, so it shows that the probes for collectives and
+    devices attach, and not that they record. It sends one span, of the service `otel-torch-doctor`, and an empty
+    request of metrics. Header values and passwords are hidden.
+    """
     config = _config.load(environ)
     settings = _settings(config)
     out = terminal.console(sys.stdout)

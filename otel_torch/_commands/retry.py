@@ -16,6 +16,11 @@ UNKNOWN = 3
 
 
 def retry(paths: Sequence[Path], job_id: str | None) -> int:
+    """Call it when the job has ended. It judges the last attempt, and gives its fault on stderr.
+
+    The exit code is 0 if starting again can help, 1 if it cannot or the job finished, 2 if the files cannot be read,
+    and 3 if it is not known. The hosts go to stdout, with commas between them.
+    """
     job = max(read(paths, job_id).jobs, key=lambda job: job.end)
     # The caller has seen the job end. A process that was killed on another host would look alive for half a minute.
     for process in job.processes:

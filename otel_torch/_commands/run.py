@@ -25,6 +25,12 @@ RUNS_FOLDER = "otel-torch-runs"
 
 
 def run(command: Sequence[str], folder: Path | None, output: Output) -> int:
+    """It sets `OTEL_TORCH_ENABLED` and `OTEL_TORCH_DIR`, and reports on the files that appear, also after a crash.
+
+    The command keeps your stdin, stdout and stderr. It gets SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1 and SIGUSR2
+    once each, whether they were sent to `otel-torch` or to the process group. Its exit code is passed on (128 + N
+    after signal N), and comes before that of `--fail-on`. A gated run that wrote no telemetry exits with 2.
+    """
     if not command or not command[0]:
         raise CommandError("give the command to run, as in: otel-torch run -- python train.py")
     output.check()

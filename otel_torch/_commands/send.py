@@ -31,6 +31,12 @@ _ID_BYTES = {"traceId": 16, "spanId": 8, "parentSpanId": 8}
 
 
 def send(paths: Sequence[Path], environ: Mapping[str, str], only: str | None) -> int:
+    """It follows the `OTEL_EXPORTER_OTLP_*` variables for headers, certificates, timeout and compression.
+
+    Spans keep their ids and times, so widen Jaeger's lookback to the time that `send` prints. Metrics are skipped
+    with a warning if the server takes none, and Prometheus sees only their final values. A busy server is retried
+    five times.
+    """
     found = files.find_files(paths)
     replay = _Replay(
         clients_for(environ, [only] if only else endpoint.SIGNALS, _RETRY_SECONDS), optional_metrics=only is None

@@ -29,6 +29,11 @@ _ACTIVITIES = {
 
 
 def status(folder: Path, as_json: bool, watch: bool) -> int:
+    """It reads only the status files. Ranks that are alike share a line, and the odd ones come first.
+
+    From another host, a network file system can add some seconds. With both flags, it prints one line of JSON each
+    second.
+    """
     out = terminal.console(sys.stdout)
     while True:
         jobs = statuses.of_folder(folder)

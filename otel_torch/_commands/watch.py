@@ -32,6 +32,15 @@ MAX_WARNINGS = 1000
 
 
 def watch(folder: Path, environ: Mapping[str, str], once: bool, state: Path | None, max_size: int | None) -> int:
+    """For a job that only writes files, it sends all other findings too. It prints each, and listens on no port.
+
+    A process counts as killed when it has missed three exports of its metrics and 5 s more, which is 35 s by
+    default. One that is cut off, suspended or keeps the GIL that long looks the same. While the endpoint is down,
+    findings wait and no process counts as killed. A job is forgotten an hour after its last telemetry.
+
+    The state file, `.otel-torch-watch.json` by default, keeps a restart from sending anything twice. `--max-size`,
+    such as `10GB`, spares a job's own files, and those that the Collector may still be writing to.
+    """
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give the Collector's FILES_DIR, or the jobs' OTEL_TORCH_DIR.")
     masking.read_environment()

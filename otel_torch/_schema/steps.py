@@ -21,7 +21,7 @@ class WorkersPhase(Values):
 
 SLOW_FACTOR = 2  # A slow step takes so many times the usual one.
 
-STEP_NUMBER = attribute("pytorch.step.number", "int", "counts from 1; startup is 0")
+STEP_NUMBER = attribute("pytorch.step.number", "int", "counts from 1, which is only the first update; startup is 0")
 STEP_KEPT_BECAUSE = attribute("pytorch.step.kept_because", "string", "why this step has a span", values=Kept)
 STEP_DROPPED_CHILDREN = attribute("pytorch.step.dropped_children", "int", "child spans left out at the limit")
 
@@ -43,7 +43,8 @@ STARTUP_SPAN = span(
     "startup",
     "startup",
     "From the start of the process to its first optimizer update. In a distributed job the name ends in the rank, as "
-    "in `startup rank 1`",
+    "in `startup rank 1`. With no optimizer it ends at exit or after 10 minutes, and later compiles and slow waits are "
+    "traces of their own",
     *(*_OF_A_STEP, PROBES_ON, PROBES_OFF),
 )
 STEP_SPAN = span(

@@ -1,4 +1,9 @@
-"""Torch's wait counters, and what their keys mean."""
+"""Torch's wait counters, and what their keys mean.
+
+Only a wait on one of the job's threads can be a slow wait, a stall or an alert. Those are the main thread, the one
+that switched the plugin on, and those that run the optimizer, compile, hold a lease, wait for a batch or last made
+progress. NCCL's own threads hold two waits open for as long as a group lives. A blocked gloo collective opens none.
+"""
 
 import re
 
@@ -11,7 +16,9 @@ WAIT_SPAN = span(
     "wait {counter}",
     "wait",
     "A wait longer than `OTEL_TORCH_SLOW_WAIT`, as in `wait filelock.enter`, with your line that waited. The line is "
-    "seen from another thread, so a wait of under 0.2 s, or one that holds the GIL, may have none",
+    "seen from another thread, so a wait of under 0.2 s, or one that holds the GIL, may have none. The "
+    "counters that only repeat a compile or are open by design, as `subproc_pool.*` and `filelock.region` are, have "
+    "metrics but no spans",
     *(WAIT_NAME, *CODE),
     marker=WAIT_NAME,
 )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from otel_torch._schema import probes
-from otel_torch._settings import endpoint
+from otel_torch._settings import endpoint, variables
 from otel_torch._settings.endpoint import GRPC as GRPC
 from otel_torch._settings.endpoint import HTTP as HTTP
 from otel_torch._settings.endpoint import Otlp as Otlp
@@ -17,26 +17,7 @@ from otel_torch._settings.values import parse_switch as parse_switch
 from otel_torch._settings.values import unquote as unquote
 
 PROBES = tuple(probe.name for probe in probes.PROBES)
-VARIABLES = (
-    "OTEL_TORCH_ENABLED",
-    "OTEL_TORCH_DIR",
-    "OTEL_TORCH_FILE_LIMIT",
-    "OTEL_TORCH_OTLP_CLIENT",
-    "OTEL_TORCH_DETAIL",
-    "OTEL_TORCH_DISABLED_PROBES",
-    "OTEL_TORCH_REDACT",
-    "OTEL_TORCH_PACKAGES",
-    "OTEL_TORCH_JOB_ID",
-    "OTEL_TORCH_STEP_INTERVAL",
-    "OTEL_TORCH_SLOW_WAIT",
-    "OTEL_TORCH_STALL_TIMEOUT",
-    "OTEL_TORCH_COMPILE_LEASE",
-    "OTEL_TORCH_STALL_ACTION",
-    "OTEL_TORCH_BUSY_TIMEOUTS",
-    "OTEL_TORCH_DEVICE",
-    "OTEL_TORCH_DEBUG",
-    "OTEL_TORCH_REQUIRE_NATIVE",  # Read by the build.
-)
+VARIABLES = tuple(variables.OWN)
 
 
 @dataclass(frozen=True)

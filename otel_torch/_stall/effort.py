@@ -1,4 +1,9 @@
-"""Whether a process that makes no progress works, only stirs, or is still: pure functions of the kernel's counters."""
+"""Whether a process that makes no progress works, only stirs, or is still: pure functions of the kernel's counters.
+
+A still process may be ended after one timeout. One that only wakes or spins may be polling for something that will
+come, or waiting for a GPU, and so gets OTEL_TORCH_BUSY_TIMEOUTS timeouts, as one that works does. Where a sandbox
+hides the counters, or the C library is missing, standing still proves nothing and ends no job.
+"""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Keeps the GIL monitor ready to speak for this process, should one call keep the GIL from all of Python's threads."""
+"""Keeps the GIL monitor ready to speak for this process, should one call keep the GIL from all of Python's threads.
+
+The monitor needs CPython 3.10 to 3.14 with the GIL. It gives the training thread's line, whichever thread keeps the
+GIL. Other ranks learn that line only through a TCPStore: with another store the rank is silent. The span follows
+when the call returns, and until then only the status file has the verdict.
+"""
 
 import math
 import threading

@@ -1,4 +1,9 @@
-"""Who is at fault when the ranks are all waiting, but not for the same thing."""
+"""Who is at fault when the ranks are all waiting, but not for the same thing.
+
+The smaller side is at fault. Between two equal sides, it is the one that evaluates its model while the other does
+not, or else the one that has left the pattern of their last 256 collectives. If those do not decide it, both are
+named. Gloo aborts by itself on many mismatches of size, before there is a stall.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,6 +1,9 @@
 """Why a thread may rightly stand still. The kernel decides that, and the frames of Python and of libraries do.
 
 The text of the user's code, and the names in it, play no part.
+
+A process without steps may be serving. So if it polls, or waits for a socket, a pipe or a queue that something can
+fill, it gets one notice and no verdict.
 """
 
 import os

@@ -1,4 +1,10 @@
-"""Who is holding up the job: pure functions of the ranks' states."""
+"""Who is holding up the job: pure functions of the ranks' states.
+
+A rank that does not answer is silent: it is stopped, dead, or not started. If the store is dead or frozen, each
+waiting rank judges alone, and names rank 0 if that hosts the store. Ranks with different releases of the plugin
+judge alone too, and none of them aborts. Ranks that wait for one that makes progress get no verdict until half of
+their group's timeout has passed.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The committed configuration, and the snippets in the docs, as the real programs read them."""
+"""The committed configuration, and its snippets, as the real programs read them."""
 
 import json
 import re
@@ -12,14 +12,12 @@ from telemetry import Telemetry
 
 pytestmark = pytest.mark.stack
 
-SNIPPETS = dict(
-    re.findall(r"^## (\w+)\n[^#]*?```yaml\n(.*?)```", (ROOT / "docs/collector.md").read_text(), re.M | re.S)
-)
+SNIPPETS = ROOT / "deploy/snippets"
 
 
-def test_the_docs_have_no_snippet_that_is_not_tried_here():
-    assert list(SNIPPETS) == ["Filter", "Sample", "Redact"]
-    assert (ROOT / "docs/collector.md").read_text().count("```yaml") == 3
+def test_every_snippet_is_in_the_docs_and_is_tried_here():
+    shown = set(re.findall(r"deploy/snippets/(\w+)\.yaml", (ROOT / "docs/collector.md").read_text()))
+    assert shown == {path.stem for path in SNIPPETS.iterdir()} == {"filter", "sample", "redact"}
 
 
 def test_every_default_address_is_loopback():
@@ -82,10 +80,9 @@ def through(snippet, sent, folder):
     output.parent.mkdir()
     pipelines = {"traces": {"exporters": ["file", "forward/files"]}}
     tap = {"exporters": {"file": {"path": str(output)}}, "service": {"pipelines": pipelines}}
-    (folder / "snippet.yaml").write_text(SNIPPETS[snippet])
     (folder / "tap.yaml").write_text(yaml.safe_dump(tap))
     with Servers(folder) as servers:
-        servers.start_collector(folder / "snippet.yaml", folder / "tap.yaml")
+        servers.start_collector(SNIPPETS / f"{snippet}.yaml", folder / "tap.yaml")
         for line in next(sent.directory.glob("*.traces.jsonl")).read_bytes().splitlines():
             servers.post_traces(line)
         eventually(lambda: Telemetry.from_folder(output.parent).named("exit"))
@@ -95,13 +92,13 @@ def through(snippet, sent, folder):
 
 
 def test_the_filter_snippet_drops_phases_only(sent, tmp_path):
-    telemetry, _ = through("Filter", sent, tmp_path)
+    telemetry, _ = through("filter", sent, tmp_path)
     kept = [span for span in sent.telemetry.spans if "pytorch.compile.phase" not in span.attributes]
     assert len(telemetry.spans) == len(kept) < len(sent.telemetry.spans)
 
 
 def test_the_sample_snippet_thins_routine_steps_and_keeps_the_rest(sent, tmp_path):
-    telemetry, _ = through("Sample", sent, tmp_path)
+    telemetry, _ = through("sample", sent, tmp_path)
     assert 5 < len(telemetry.named("step")) < 120
     assert len(telemetry.compiles()) == len(sent.telemetry.compiles())
     assert len(telemetry.named("stall")) == len(telemetry.named("startup")) == 1
@@ -110,7 +107,7 @@ def test_the_sample_snippet_thins_routine_steps_and_keeps_the_rest(sent, tmp_pat
 
 
 def test_the_redact_snippet_removes_the_secret(sent, tmp_path):
-    telemetry, text = through("Redact", sent, tmp_path)
+    telemetry, text = through("redact", sent, tmp_path)
     assert next(sent.directory.glob("*.traces.jsonl")).read_text().count("hunter2") >= 4
     assert "hunter2" not in text
     assert len(telemetry.spans) == len(sent.telemetry.spans)

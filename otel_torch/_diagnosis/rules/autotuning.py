@@ -28,6 +28,8 @@ def find(job: Job) -> Iterator[Finding]:
 
     The cost is the time of that late tuning. In a job without steps, one of your own Triton kernels counts once it has
     been tuned more than 8 times. Kernels that are tuned late only because they first run late fail no gate.
+
+    Torch 2.8 does not announce coordinate-descent tuning, which has no span and no lease there.
     """
     return once_per_job(job, _late_tunings)
 

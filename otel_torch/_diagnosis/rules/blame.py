@@ -1,4 +1,8 @@
-"""Whose fault a crash was, whether to retry, and the cure. `crashes.py` has found the rank that failed first."""
+"""Whose fault a crash was, whether to retry, and the cure. `crashes.py` has found the rank that failed first.
+
+The line is left out where it is not at fault, as for a failed GPU or a preemption, and for CUDA's errors, which come
+late unless CUDA_LAUNCH_BLOCKING=1. A time limit is told from a preemption by SIGXCPU, or by SLURM_JOB_END_TIME.
+"""
 
 from __future__ import annotations
 

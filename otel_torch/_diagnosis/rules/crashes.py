@@ -32,7 +32,9 @@ def find(job: Job) -> Iterator[Finding]:
     `exception` (also for an exit code other than 0), `killed` or `out_of_memory`. The cost is the time since the last
     checkpoint was saved, or else the whole attempt.
 
-    `fault`, `retry` and `hosts` say [whose fault it was](crashes.md#whose-fault-it-was).
+    `fault`, `retry` and `hosts` say [whose fault it was](crashes.md#whose-fault-it-was). The error's class, errno
+    and causes decide that first, and its text last. A line that is not at fault is left out. An error right after a
+    NaN has that NaN's line, and one that follows a `memory_growth` has the leak's.
     """
     first, victims = failures(job.endings)
     if not first and not victims:

@@ -79,6 +79,8 @@ def find(job: Job) -> Iterator[Finding]:
     Open `descriptors`, `shared_memory` and the `disk` that checkpoints go to are watched in the same way, from 100
     files or 10 MB. They count only if they will run out before the job has run ten times as long. For descriptors,
     `figures` has `per_second`.
+
+    A leak inside a library has no line.
     """
     return once_per_job(job, lambda process: of(process).items())
 

@@ -62,6 +62,8 @@ def find_non_finite(job: Job) -> Iterator[Finding]:
     `ranks` are those on which it began, where that shows. `cause` is `loss` or `weights`, whichever was first. The line
     is where the first bad variable of yours was assigned. `figures` has the first `step`, and `good_step` for the last
     checkpoint before it. The cost is the time since then, which is not productive.
+
+    Steps that a `GradScaler` skips do not count, nor do infinities that a mask or a weight always had.
     """
     seen = _seen(job, Sign.LOSS, Sign.WEIGHTS)
     if not seen:
@@ -95,6 +97,8 @@ def find_replicas(job: Job) -> Iterator[Finding]:
     `cause` is `unsynced` if the gradients are not averaged: DDP makes no collective, or a `DistributedSampler` divides
     the data and the ranks exchange less than two copies of the weights in the whole run. It is `drifted` if DDP does
     average them, and fingerprints of the weights differ for 20 steps. The cost is the time since then.
+
+    FSDP, tensor and pipeline parallelism, and local SGD under `no_sync` or torch's hook are not reported.
     """
     if seen := _seen(job, Sign.UNSYNCED, Sign.DRIFTED):
         first = min(seen, key=lambda each: each.step)
@@ -118,6 +122,8 @@ def find_not_updated(job: Job) -> Iterator[Finding]:
     none of its weights gets any for 20 steps, `unchanged` if they do and none has changed in 100 steps, and
     `zero_rate` if every learning rate has been zero for 100 steps. A warm-up may have 1,000 of those, unless the run
     ends in it. The line is the update's, or the one that cuts the loss off from all weights.
+
+    Frozen layers, unused heads and experts, and a layer that you only leave out of the optimizer are not reported.
     """
     for sign, text in _NOT_UPDATED.items():
         if seen := _seen(job, sign):
@@ -139,6 +145,8 @@ def find_bad_loss(job: Job) -> Iterator[Finding]:
     chance or above it in the last quarter of the run, and has stopped falling. That takes 5,000 steps, or 200 in a run
     that has ended. The line makes the optimizer. With `stale_gradients` or `schedule`, the reason shows too, and the
     line is the update's. The cost is the time since the first step.
+
+    Torch 2.8 does not show the targets, so there only an unscaled cross entropy has a level of chance.
     """
     for sign, text in _BAD_LOSS.items():
         for first in (seen := _seen(job, sign))[:1]:
@@ -155,6 +163,8 @@ def find_repeated_data(job: Job) -> Iterator[Finding]:
 
     `cause` is `ranks` if ranks of one DDP get the same batches and have the same loss. The cost is all but one rank's
     share of the time. It is `epochs`, with no cost, if a loader that shuffles gives the same order again.
+
+    A loader that does not shuffle, and one batch that is repeated, are not reported.
     """
     if seen := _seen(job, Sign.SAME_BATCHES):
         ranks = tuple(sorted({seen[0].get(names.SIGN_OTHER_RANK, 0), *(_ranks(seen) or ())}))

@@ -32,6 +32,9 @@ def find(job: Job) -> Iterator[Finding]:
 
     On a CPU, `cause` is `backward` for what the backward pass computes beyond three times the forward pass. A loop
     over the items of a tensor counts too, with its backward pass, if a fifth of the operations index one.
+
+    Evaluation is the time on batches of another loader than the training's, during which autograd records nothing.
+    Arithmetic outside any module counts as the loss as far as the length of the backward pass explains it.
     """
     yield from once_per_job(job, _lines)
     yield from once_per_job(job, _evaluation)

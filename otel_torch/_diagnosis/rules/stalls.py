@@ -18,6 +18,8 @@ def find(job: Job) -> Iterator[Finding]:
 
     `cause` is the kind of verdict. The cost is the stall's length, up to the recovery, the end of the compile, or
     the end of the job. A pause under your own `lease()` is listed in the report, and is no finding.
+
+    If a time limit or a person ends the job during a `busy` notice, that notice counts as the stall.
     """
     repeats: dict[object, list[Stall]] = {}
     for stall in job.stalls:

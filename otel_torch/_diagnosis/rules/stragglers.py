@@ -43,6 +43,8 @@ def find(job: Job) -> Iterator[Finding]:
     The cost is that rank's time beyond the median of the others, and must be *excessive*. `cause` is `input`, `gc` or
     `compile` if that explains it, and else `compute`, with the line at which the rank differs from the others. It is
     `device`, with `OTEL_TORCH_DEVICE=1`, if its GPU is late for the backward pass, and its host is not.
+
+    A quarter of a second is enough here. In a short run, a small delay needs `OTEL_TORCH_DETAIL=full` to show.
     """
     if len(job.ranks) < 2:
         return
