@@ -139,14 +139,17 @@ def test_the_demo_shows_a_slow_line_and_a_recompile_and_their_cures_work(tmp_pat
     script = harness.ROOT / "examples" / "train.py"
 
     def found(folder, change="", **settings):
-        code = f"import sys\nsys.path.append({str(script.parent)!r})\nimport train\n{change}\ntrain.main('aot_eager')"
+        code = f"import sys\nsys.path[0] = {str(script.parent)!r}\nimport train\n{change}\ntrain.main('aot_eager')"
         return findings(harness.run(tmp_path / folder, code, **settings).directory)
 
     recompile, slow = sorted(found("before"), key=lambda finding: finding["kind"])
-    assert (slow["kind"], slow["file"], slow["line"]) == ("slow_steps", str(script), line_of(script, "time.sleep"))
+    lines = ["", *script.read_text().splitlines()]
+    assert (slow["kind"], slow["file"]) == ("slow_steps", str(script))
+    assert "time.sleep(" in lines[slow["line"]]
     assert slow["summary"].startswith("Every 10th step takes ")
     assert slow["advice"].startswith("Log less often, as in every 100th step")
-    assert (recompile["kind"], recompile["line"]) == ("recompile", line_of(script, "def forward"))
+    assert (recompile["kind"], recompile["file"]) == ("recompile", str(script))
+    assert "def forward(" in lines[recompile["line"]]
     assert recompile["summary"].startswith("1 shape change of `features` in `Classifier.forward` caused 1 recompile")
     assert recompile["after_warmup"] == 1
     assert found("after", "train.LOG_EVERY = 100", **recompile["fix"]["env"]) == []
