@@ -22,6 +22,7 @@ LIBRARIES = {
         "routine.c",
         "scheduler.c",
         "store.c",
+        "work.c",
     ),
 }
 

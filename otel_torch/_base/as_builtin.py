@@ -12,8 +12,6 @@ from typing import Any
 
 from otel_torch._base import library
 
-_TAKES_ANY_ARGUMENTS = 0x0001 | 0x0002  # METH_VARARGS | METH_KEYWORDS
-
 
 def as_builtin(wrapper: Callable[..., Any], original: BuiltinFunctionType) -> Any:
     """It has the original's name, module, signature and text, and calls `wrapper` from now on."""
@@ -48,5 +46,5 @@ def _stand_in_for(original: BuiltinFunctionType) -> Any:
     # function, it calls the module, which is one of our own making.
     call = library.address_of(library.process.PyObject_Call)
     module = type("module", (ModuleType,), {})(original.__module__ or "")
-    definition = library.define(original.__name__, call, _TAKES_ANY_ARGUMENTS, doc)
+    definition = library.define(original.__name__, call, library.TAKES_ANY_ARGUMENTS, doc)
     return library.new_builtin(definition, module, original.__module__, None)

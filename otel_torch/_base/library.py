@@ -35,6 +35,7 @@ class _Definition(ctypes.Structure):
     )
 
 
+TAKES_ANY_ARGUMENTS = 0x0001 | 0x0002  # METH_VARARGS | METH_KEYWORDS
 _TAKES_POSITIONAL_ARGUMENTS = 0x0080  # METH_FASTCALL
 
 # Takes the address of a definition, the object that the function is bound to, its module's name, and None.

@@ -54,7 +54,8 @@ class Patches:
         self.replace(owner, name, wrapper)
 
     def replace(self, owner: Any, name: str, value: object) -> None:
-        original, was_inherited = getattr(owner, name), name not in vars(owner)
+        was_inherited = name not in vars(owner)
+        original = getattr(owner, name) if was_inherited else vars(owner)[name]  # A method's entry, and not its value.
         setattr(owner, name, value)
         debug(f"{self._who} replaces {getattr(owner, '__name__', type(owner).__name__)}.{name}")
 

@@ -17,7 +17,10 @@ extern Object *PyLong_FromLongLong(long long), *PyObject_GetAttr(Object *, Objec
 extern Object *PyList_GetItem(Object *, ssize_t), *PyTuple_GetItem(Object *, ssize_t);
 extern ssize_t PyList_Size(Object *), PyTuple_Size(Object *), PyDict_Size(Object *);
 extern int PyDict_SetItem(Object *, Object *, Object *), PyDict_DelItem(Object *, Object *);
-extern int PyDict_Next(Object *, ssize_t *, Object **, Object **), PyList_SetSlice(Object *, ssize_t, ssize_t, Object *);
+extern int PyDict_Next(Object *, ssize_t *, Object **, Object **);
+extern Object *PyDict_GetItem(Object *, Object *), *PyObject_Call(Object *, Object *, Object *);
+extern void Py_IncRef(Object *), PyErr_Restore(Object *, Object *, Object *);
+extern int PyList_SetSlice(Object *, ssize_t, ssize_t, Object *);
 extern long PyLong_AsLong(Object *);
 extern double PyFloat_AsDouble(Object *);
 extern char *PyByteArray_AsString(Object *);

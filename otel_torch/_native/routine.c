@@ -63,7 +63,9 @@ static void *impl_of(struct routine *routine, Object *object) {
     return class_of(object) == routine->tensor_class ? pointer_at(object, routine->impl_at) : NULL;
 }
 
-static struct tensor_end *end_of(struct routine *routine, void *impl) { return (void *)((char *)impl + routine->end_at); }
+static struct tensor_end *end_of(struct routine *routine, void *impl) {
+    return impl ? (void *)((char *)impl + routine->end_at) : NULL;
+}
 
 /* Without memory for it, the time is left out, and the job gets no error of ours. */
 static int append_time(Object *list, int64_t time) {
@@ -85,9 +87,10 @@ BUILTIN(note_update) {
 
 static double value_of(struct routine *routine, Object *loss) {
     void *impl = impl_of(routine, loss);
-    struct tensor_end *end = impl ? end_of(routine, impl) : NULL;
+    struct tensor_end *end = end_of(routine, impl);
     if (!end || end->dispatch_keys != routine->loss_keys || end->items != 1) return NAN;
-    void *storage = pointer_at(impl, routine->storage_at), *data = storage ? pointer_at(storage, routine->data_at) : NULL;
+    void *storage = pointer_at(impl, routine->storage_at);
+    void *data = storage ? pointer_at(storage, routine->data_at) : NULL;
     if (!data || end->storage_offset) return NAN;
     return end->type == FLOAT ? *(float *)data : end->type == DOUBLE ? *(double *)data : NAN;
 }
@@ -139,7 +142,7 @@ static int has_the_usual_size(struct routine *routine, Object *batch) {
     if (kind == routine->tuple_class) first = PyTuple_Size(batch) ? PyTuple_GetItem(batch, 0) : NULL;
     if (kind == routine->dict_class && !PyDict_Next(batch, &position, NULL, &first)) first = NULL;
     void *impl = first ? impl_of(routine, first) : NULL;
-    struct tensor_end *end = impl ? end_of(routine, impl) : NULL;
+    struct tensor_end *end = end_of(routine, impl);
     if (!end || end->dimensions < 1 || end->dimensions > INLINE_DIMENSIONS) return 0;
     return end->sizes[0] == routine->batch_size || (end->dimensions > 1 && end->sizes[1] == routine->batch_size);
 }

@@ -56,7 +56,8 @@ BUILTIN(wake) {
     return PyLong_FromLong(0);
 }
 
-/* Takes a moment by `time.monotonic()`, and a thread whose state is read first, or 0. That saves taking the GIL again. */
+/* Takes a moment by `time.monotonic()`, and a thread whose state is read first, or 0. Reading it here saves taking the
+ * GIL once more. */
 BUILTIN(sleep_until) {
     _Atomic uint32_t *word = word_in(bound);
     double until = PyFloat_AsDouble(arguments[0]);

@@ -27,7 +27,7 @@ from otel_torch._signals.hub import Closing, Hub
 from otel_torch._signals.metrics import Snapshot
 from otel_torch._signals.roles import Note, Sampler, StatusWriter, Summarizer, Watchdog
 from otel_torch._signals.samples import Schedule
-from otel_torch._signals.step_log import Leaf
+from otel_torch._signals.step_log import Leaf, ManyLeaves
 from otel_torch._torch import loaders, packages, training
 
 if TYPE_CHECKING:
@@ -267,7 +267,7 @@ class Runtime:
             return
         try:
             self._hub.roles.ask(Sampler.catch_up)
-            leaves: list[Leaf] = []
+            leaves: list[Leaf | ManyLeaves] = []
             self._probes.each(lambda probe: leaves.extend(probe.collect(thorough)))
             self._hub.timeline.settle(leaves)
             self._probes.each(lambda probe: probe.publish())

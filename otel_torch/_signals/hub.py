@@ -22,7 +22,7 @@ from otel_torch._signals.roles import Describer, MetricSource, Note, Roles, Step
 from otel_torch._signals.samples import Samples
 from otel_torch._signals.scopes import Scopes
 from otel_torch._signals.spans import Spans
-from otel_torch._signals.step_log import Leaf, StepLog
+from otel_torch._signals.step_log import Leaf, ManyLeaves, StepLog
 from otel_torch._signals.timeline import Timeline
 
 Closing = Literal["exit", "detach", "abort"]
@@ -139,7 +139,7 @@ class Probe:
     def poll(self) -> None:
         """On the worker, in each round: ten times a second, and less often while the job keeps its pace."""
 
-    def collect(self, thorough: bool) -> Iterable[Leaf]:
+    def collect(self, thorough: bool) -> Iterable[Leaf | ManyLeaves]:
         """Turn what the hot path queued into metrics and leaves. `thorough` is set before an export."""
         return ()
 

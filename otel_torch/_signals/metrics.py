@@ -7,6 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass, field
+from itertools import repeat, starmap
 from typing import Generic, TypeVar
 
 from otel_torch._schema import names
@@ -143,12 +144,11 @@ class Mailbox(Generic[T]):
             self._dropped += 1
 
     def take(self, limit: int | None = None) -> Iterator[T]:
-        """Yield what is queued now, oldest first. One thread at a time may call this."""
+        """What is queued now, oldest first. One thread at a time may call this."""
         dropped = self._dropped
         self._metrics.drop(self._reason, dropped - self._reported)
         self._reported = dropped
-        for _ in range(min(len(self._items), limit or self._capacity)):
-            yield self._items.popleft()
+        return starmap(self._items.popleft, repeat((), min(len(self._items), limit or self._capacity)))
 
 
 def thinned(readings: list[int], count: int) -> list[int]:

@@ -29,6 +29,13 @@ class Leaf(NamedTuple):
     attributes: Callable[[], Attributes] = dict
 
 
+class ManyLeaves(NamedTuple):
+    """Leaves that are made only for the steps that want them."""
+
+    starts: Sequence[int]  # In ascending order.
+    leaf: Callable[[int], Leaf]  # Given its index.
+
+
 class Step:
     """One step, or a run of brief ones that nothing refers to. That has the number of its last."""
 

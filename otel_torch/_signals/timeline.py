@@ -1,8 +1,9 @@
 """Decides which steps become traces, and gives each span its step."""
 
+import math
 import statistics
 import threading
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -17,7 +18,7 @@ from otel_torch._settings.config import Config
 from otel_torch._settings.identity import RANKS_PER_TRACE, Identity
 from otel_torch._signals.metrics import Metrics
 from otel_torch._signals.spans import Spans
-from otel_torch._signals.step_log import FIRST_STEPS, FIRST_STEPS_OF_RANKS, LAST_STEPS, Leaf, Step, StepLog
+from otel_torch._signals.step_log import FIRST_STEPS, FIRST_STEPS_OF_RANKS, LAST_STEPS, Leaf, ManyLeaves, Step, StepLog
 
 STARTUP_LIMIT = 600 * 10**9
 MAX_CHILDREN = 100
@@ -102,7 +103,7 @@ class Timeline:
         step.children += 1
         return self._pin(step, Kept.SLOW) or self._root
 
-    def settle(self, leaves: Sequence[Leaf]) -> None:
+    def settle(self, leaves: Sequence[Leaf | ManyLeaves]) -> None:
         """Judge the steps that have ended, and give each leaf to its step. Runs on the worker."""
         current = self._log.current
         every = 1 if self._config.detail == "full" else self._config.step_interval
@@ -144,13 +145,17 @@ class Timeline:
             self._emit(step, time.time_ns(), unfinished=True)
         step.kept = step.context = None
 
-    def _hand_out(self, leaves: Sequence[Leaf], fresh: list[Step], current: Step) -> list[Step]:
+    def _hand_out(self, leaves: Sequence[Leaf | ManyLeaves], fresh: list[Step], current: Step) -> list[Step]:
         """Returns the steps that have ended and got some."""
         steps = sorted({*self._kept, *fresh, *self._last}, key=attrgetter("start"))
         starts = [step.start for step in steps]
         parents: dict[Step, None] = {}
         for leaf in leaves:
-            if leaf.start >= current.start:
+            if isinstance(leaf, ManyLeaves):
+                self._adopt_many(current, leaf, math.inf)
+                first = max(bisect_right(starts, leaf.starts[0]) - 1, 0)
+                parents |= dict.fromkeys(step for step in steps[first:] if self._adopt_many(step, leaf, step.end))
+            elif leaf.start >= current.start:
                 self._adopt(current, leaf)
             elif (index := bisect_right(starts, leaf.start)) and leaf.start < (step := steps[index - 1]).end:
                 self._adopt(step, leaf)
@@ -197,6 +202,12 @@ class Timeline:
         step.children += 1
         if step.children <= MAX_CHILDREN:
             step.held += (leaf,)
+
+    def _adopt_many(self, step: Step, many: ManyLeaves, end: float) -> bool:
+        own = range(bisect_left(many.starts, step.start), bisect_left(many.starts, end))
+        step.held += tuple(map(many.leaf, own[: max(MAX_CHILDREN - step.children, 0)]))
+        step.children += len(own)
+        return bool(own)
 
     def _context(self, step: Step) -> SpanContext:
         with self._lock:

@@ -17,6 +17,7 @@ from otel_torch._base.guard import Guard
 from otel_torch._base.interruptions import is_the_jobs, suppress
 from otel_torch._base.patch import Function, Patches, drop_own_frame, preceded_by
 from otel_torch._base.unmocked import time
+from otel_torch._native.work import timed_wait
 from otel_torch._signals.groups import Group
 from otel_torch._torch.invisible import hide, hide_all
 
@@ -44,12 +45,15 @@ class Futures:
 
     def __init__(self) -> None:
         self.complete = True  # Until the first operation shows otherwise.
+        self.has_shown_it = False
         self._without: set[str] = set()
 
     def of(self, op: str, work: Any) -> Any:
         if self.complete:
             try:  # Not `suppress`, which would cost each collective two more calls.
-                return work.get_future_result()
+                future = work.get_future_result()
+                self.has_shown_it = True
+                return future
             except RuntimeError as error:
                 if is_the_jobs(error):
                     raise
@@ -62,6 +66,15 @@ class Futures:
                     raise
                 self._without.add(op)
         return None
+
+
+def time_waits(patches: Patches) -> str | None:
+    """Gives the file whose blocking collectives are then timed, since it waits for each as soon as it has issued it."""
+    kind = torch.distributed.Work
+    if (stand_in := timed_wait(vars(kind).get("wait"))) is None:
+        return None
+    patches.replace(kind, "wait", stand_in)
+    return str(torch.distributed.distributed_c10d.get_rank.__code__.co_filename)
 
 
 def available() -> bool:
