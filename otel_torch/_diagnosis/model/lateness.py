@@ -62,11 +62,16 @@ def of(ranks: Sequence[Process]) -> Lateness:
 
 def _beyond_the_mean_step(kept: Sequence[dict[Process, Trace]]) -> float:
     """Most kept steps of a short run are its first. What they took longer than the rest may be all of the lateness."""
+    mean_step = {
+        process: process.run_seconds / (count - 1)
+        for process in set().union(*kept)
+        if (count := process.histogram(names.STEP_DURATION).count) > 1
+    }
     longer = [
-        trace.step.seconds - process.run_seconds / (count - 1)
+        trace.step.seconds - mean_step[process]
         for traces in kept
         for process, trace in traces.items()
-        if trace.step and (count := process.histogram(names.STEP_DURATION).count) > 1
+        if trace.step and process in mean_step
     ]
     return max(fmean(longer), 0.0) if longer else 0.0
 

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from otel_torch._diagnosis.model.compile_log import CompileLog
@@ -32,16 +33,21 @@ STEP, STARTUP, COMPILE = names.STEP_SPAN.category, names.STARTUP_SPAN.category, 
 # So many that they are neither kept nor checked for repeats.
 _PLENTIFUL = (ROUTINE - {names.PROFILE_SPAN.category}) | {names.PHASE_SPAN.category, "other"}
 # These sum up other things, and are no part of the timeline.
-BOOKKEEPING = (names.PROFILE_SPAN.category, names.STATUS_SPAN.category, names.FINDING_SPAN.category)
+BOOKKEEPING = frozenset({names.PROFILE_SPAN.category, names.STATUS_SPAN.category, names.FINDING_SPAN.category})
 _GIVE_LAST_STEP = (*BOOKKEEPING, names.EXIT_SPAN.category)
 _PAUSES = (names.DATALOADER_SPAN.category, names.GC_SPAN.category)
 
 
 def category(span: Span) -> str:
     if span.category is None:
-        declared = names.span_type(span.name, span.attributes)
-        span.category = declared.category if declared else "other"
+        span.category = _category_of(span.name, tuple(span.attributes))
     return span.category
+
+
+@lru_cache(maxsize=256)
+def _category_of(name: str, keys: tuple[str, ...]) -> str:
+    declared = names.span_type(name, keys)
+    return declared.category if declared else "other"
 
 
 @dataclass(slots=True)
@@ -135,7 +141,8 @@ class Process:
     def add_span(self, span: Span, kind: str) -> bool:
         """False for a repeat: an exporter's retry, or a copy of a file. Also for one past the limit of its kind."""
         attributes = span.attributes
-        if kind not in _PLENTIFUL and not self._admits(span, kind):
+        is_plentiful = kind in _PLENTIFUL
+        if not is_plentiful and not self._admits(span, kind):
             return False
         self.span_count += kind not in BOOKKEEPING
         if span.start < self.start:
@@ -148,23 +155,28 @@ class Process:
             self._take_books(dict(zip(names.USES, attributes[names.TIME_BY_USE], strict=False)), span.end)
         if totals := attributes.get(names.STATUS_TOTALS):
             self._totals = dict(zip(names.TOTALLED, zip(totals[::2], totals[1::2], strict=False), strict=False))
-        if kind in _GIVE_LAST_STEP:
-            self.last_step = max(self.last_step, attributes.get(names.STEP_NUMBER, 0))
-        if kind == STEP:
+        if not is_plentiful:
+            self._keep(span, kind)
+        elif kind == STEP:
             number = attributes.get(names.STEP_NUMBER, 0)
             if number > self.last_step and names.STEP_KEPT_BECAUSE in attributes:
                 self.last_step = number
             if number > WARMUP_STEPS and span.start < self.warm_since:
                 self.warm_since = span.start
-        elif kind in _PAUSES:
-            if self.startup is None or span.start < self.startup.end:
-                self.first_pauses.add(span)
-        elif kind == names.PROFILE_SPAN.category:
+        elif kind in _PAUSES and (self.startup is None or span.start < self.startup.end):
+            self.first_pauses.add(span)
+        return True
+
+    def _keep(self, span: Span, kind: str) -> None:
+        """Puts a span of a kind that is not plentiful where the rules look for it."""
+        if kind in _GIVE_LAST_STEP:
+            self.last_step = max(self.last_step, span.attributes.get(names.STEP_NUMBER, 0))
+        if kind == names.PROFILE_SPAN.category:
             self.profile.add(span)
             if self.latest_profile is None or span.start > self.latest_profile.start:
                 self.latest_profile = replace(span, attributes={})
         elif kind == names.FINDING_SPAN.category:
-            self.findings[attributes.get(names.FINDING_ID, "")] = span
+            self.findings[span.attributes.get(names.FINDING_ID, "")] = span
         elif kind == names.CHECKPOINT_SPAN.category:
             self.checkpoints.append(span)
         elif kind == COMPILE:
@@ -177,9 +189,8 @@ class Process:
             self.setup.add(span)
         elif kind == STARTUP:
             self.startup = span
-        elif kind not in _PLENTIFUL:
+        else:
             self._rare.setdefault(span.name, []).append(span)
-        return True
 
     def _admits(self, span: Span, kind: str) -> bool:
         if (key := hash((span.span_id, span.start))) in self._seen:

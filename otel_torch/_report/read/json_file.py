@@ -196,7 +196,7 @@ class JsonFile:
 
 def decode(data: bytes) -> list[Body]:
     """The requests on one line, or in one piece of indented JSON. Joining files can put several there."""
-    if b"\\ud" in data:
+    if b"\\" in data and b"\\ud" in data:  # Most lines have no escape, and one byte is far quicker to look for.
         data = _ESCAPE.sub(lambda match: b"\\" * bool(match[1]) + match[0], data)
     if _is_nested_too_deep(data):
         raise Unreadable(_TOO_DEEP)
@@ -218,10 +218,20 @@ def decode(data: bytes) -> list[Body]:
 
 def _is_nested_too_deep(data: bytes) -> bool:
     """msgspec's own limit is Python's recursion limit. Each round here takes off the innermost level."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(*_AS_BRACKETS).replace(b'""', b"")
-    brackets = b"".join(marks.split(b'"')[::2])
+    brackets = _brackets_outside_strings(data)
     for _ in range(MAX_NESTING):
         if b"[]" not in brackets:
             return b"[" * (MAX_NESTING + 1) in brackets
         brackets = brackets.replace(b"[]", b"")
     return b"[" in brackets
+
+
+def _brackets_outside_strings(data: bytes) -> bytes:
+    """Braces count as brackets."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(*_AS_BRACKETS)
+    brackets = marks.translate(None, b'"')
+    if len(brackets) + 2 * marks.count(b'""') == len(marks):  # No string holds a bracket.
+        return brackets
+    return b"".join(marks.replace(b'""', b"").split(b'"')[::2])

@@ -188,11 +188,18 @@ def _finite(raw: Any) -> float:
 
 
 def _attributes(pairs: list[_Pair] | None) -> Attributes:
-    attributes = {}
+    attributes: Attributes = {}
     for pair in pairs or ():
-        if pair.value is not None and (value := _value(pair.value)) is not None:
-            wanted = _TYPES.get(pair.key)
-            attributes[intern(pair.key)] = value if wanted is None or type(value) is wanted else wanted(value)
+        if (given := pair.value) is None:
+            continue
+        key, wanted = _DECLARED.get(pair.key) or (intern(pair.key), None)
+        # Nearly all are text or whole numbers that have their declared type already.
+        if wanted is str and given.string_value is not None:
+            attributes[key] = intern(given.string_value[:MAX_TEXT])
+        elif wanted is int and given.string_value is None and given.int_value is not None:
+            attributes[key] = given.int_value
+        elif (value := _value(given)) is not None:
+            attributes[key] = value if wanted is None else wanted(value)
     return attributes
 
 
@@ -220,4 +227,5 @@ def _tuple_of(kind: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
 # A Collector processor, or OTEL_RESOURCE_ATTRIBUTES, can turn a number into a string. Nothing downstream need care.
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {"string": str, "int": int, "double": _finite, "boolean": bool}
 _CONVERTERS |= {f"{name}[]": _tuple_of(convert) for name, convert in _CONVERTERS.items()}
-_TYPES = {key: _CONVERTERS[declared.type] for key, declared in names.ATTRIBUTES.items()}
+# With the schema's own string for each key, so that all spans share it.
+_DECLARED = {key: (key, _CONVERTERS[declared.type]) for key, declared in names.ATTRIBUTES.items()}

@@ -112,7 +112,7 @@ class Reader:
             return
         # Steps go first, so that the children of those outside the sample can be passed over.
         intake, passed_over = self._intakes[self._intake_key(process)], set()
-        for message in sorted(messages, key=lambda message: not message.name.startswith(names.STEP_SPAN.name)):
+        for message in _steps_first(messages):
             try:
                 if message.name in _LEAF_NAMES and message.parent_span_id in passed_over:
                     process.span_count += 1
@@ -137,3 +137,8 @@ class Reader:
     def _skip(self, request: Request, error: Exception) -> None:
         self._malformed.setdefault(request.path, (request.line, wording.first_line(str(error), 100)))
         self._malformed_count[request.path] += 1
+
+
+def _steps_first(messages: list[otlp.SpanMessage]) -> list[otlp.SpanMessage]:
+    steps = {name for name in {message.name for message in messages} if name.startswith(names.STEP_SPAN.name)}
+    return [each for each in messages if each.name in steps] + [each for each in messages if each.name not in steps]
