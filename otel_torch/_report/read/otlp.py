@@ -124,6 +124,8 @@ _decode_resources = Decoder(list[_OfAResource] | None, strict=False).decode
 _decode_metric = Decoder(_Metric, strict=False).decode
 _decode_array = Decoder(tuple[str | bool | int | float, ...]).decode
 decode_span = Decoder(SpanMessage, strict=False).decode
+# The spans of a trace lie together, and need only one string for their trace's id and one for their parent's.
+_shared_id = lru_cache(maxsize=512)(str.lower)
 
 
 def resources(raw: Raw | None) -> Iterator[tuple[Attributes, list[Raw]]]:
@@ -136,14 +138,15 @@ def resources(raw: Raw | None) -> Iterator[tuple[Attributes, list[Raw]]]:
 
 
 def span(message: SpanMessage) -> Span:
-    start, status, links = message.start_time_unix_nano, message.status, message.links
+    start, end = message.start_time_unix_nano, message.end_time_unix_nano
+    status, links = message.status, message.links
     return Span(
         intern(message.name[:MAX_TEXT]),
-        message.trace_id.lower(),
+        _shared_id(message.trace_id),
         message.span_id.lower(),
-        (message.parent_span_id or "").lower(),
+        _shared_id(message.parent_span_id or ""),
         start,
-        max(start, message.end_time_unix_nano),
+        end if end > start else start,
         _attributes(message.attributes),
         status.code in _ERROR if status else False,
         tuple(link.span_id.lower() for link in links) if links else (),
