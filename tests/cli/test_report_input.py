@@ -215,10 +215,15 @@ def nested(depth, siblings=b""):
         (lambda: nested(100, siblings=b"{},"), "nested deeper"),
         (lambda: nested(64), None),
         (lambda: json.dumps({"resourceSpans": [], "x": ['\\"' + "[" * 99, "{" * 99 + "\\"]}).encode(), None),
+        (lambda: json.dumps({"resourceSpans": [], "x": ["", "[" * 99, "", "{" * 99]}).encode(), None),
+        (lambda: nested(65, siblings=b'"]",'), "nested deeper"),
         (lambda: b'{"resourceSpans":' + b"1" * 100_000 + b"}", "line 1"),
         (lambda: b"\x00\xff\xfe garbage\n" * 500, "line 1 is not valid JSON; skipped, with 499 more like it"),
     ],
-    ids=["long", "deep", "just too deep", "deep with siblings", "at the limit", "in strings", "number", "garbage"],
+    ids=[
+        *("long", "deep", "just too deep", "deep with siblings", "at the limit"),
+        *("in strings", "in strings without escapes", "closed only in strings", "number", "garbage"),
+    ],
 )
 def test_a_line_past_a_limit_is_refused_and_the_next_is_read(job, line, warning):
     expected = diagnosis(job)

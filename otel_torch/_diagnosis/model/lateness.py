@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from statistics import fmean, median
 from typing import Any, NamedTuple, TypeVar
 
@@ -109,8 +110,8 @@ def _arrivals(traces: dict[Process, Trace]) -> Iterator[Arrivals]:
     peers: dict[tuple[Any, ...], dict[Process, list[Span]]] = defaultdict(dict)
     for process, trace in traces.items():
         issued = [span for span in trace.spans.values() if names.COLLECTIVE_OP in span.attributes]
-        if issued := sorted(issued, key=lambda span: span.start)[:_OPERATIONS_COMPARED]:
-            peers[tuple(span.attributes[names.COLLECTIVE_OP] for span in issued)][process] = issued
+        if issued := sorted(issued, key=attrgetter("start"))[:_OPERATIONS_COMPARED]:
+            peers[tuple([span.attributes[names.COLLECTIVE_OP] for span in issued])][process] = issued
     for operations, issued_by in peers.items():
         if all(s.attributes.get(names.COLLECTIVE_TIMING) in SHOWS_WAITING for i in issued_by.values() for s in i):
             # The late rank is the one that does not have to wait.
@@ -124,13 +125,21 @@ def _arrivals(traces: dict[Process, Trace]) -> Iterator[Arrivals]:
 
 def _waited(issued_by: dict[Process, list[Span]]) -> dict[Process, float]:
     """Time in the collectives that block every rank. One that issues DDP's next bucket meanwhile is still computing."""
-    waited = dict.fromkeys(issued_by, 0.0)
-    busy_until = dict.fromkeys(issued_by, 0)
-    for index in range(min(map(len, issued_by.values()))):
-        for process, issued in issued_by.items():
-            busy_until[process] = max(busy_until[process], issued[index].end)
-        following = ((span, process) for process, issued in issued_by.items() for span in issued[index + 1 : index + 2])
-        if all(span.start >= busy_until[process] - _CALLBACK_NANOS for span, process in following):
-            for process, issued in issued_by.items():
-                waited[process] += (busy_until[process] - issued[index].start) / 1e9
+    overlapped = set()  # The places of those during which some rank issued its next.
+    for issued in issued_by.values():
+        busy_until = 0
+        for index, span in enumerate(issued):
+            if span.start < busy_until - _CALLBACK_NANOS:
+                overlapped.add(index - 1)
+            if span.end > busy_until:
+                busy_until = span.end
+    waited = {}
+    for process, issued in issued_by.items():
+        busy_until, seconds = 0, 0.0
+        for index, span in enumerate(issued):
+            if span.end > busy_until:
+                busy_until = span.end
+            if index not in overlapped:
+                seconds += (busy_until - span.start) / 1e9
+        waited[process] = seconds
     return waited
