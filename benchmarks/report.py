@@ -19,6 +19,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "cli"))
 
 from synthetic import Writer, data_parallel
 
+from otel_torch._report.read.files import find_files
+
 SPANS_PER_STEP = 5
 RATIO_SPANS, RATIO_RECOMPILES = 200_000, 50_000
 REPORT = """
@@ -87,7 +89,10 @@ def write_recompiles(folder: Path, spans: int) -> None:
 
 def beside_json_loads(what: str, folder: Path, rounds: int) -> None:
     """Prints the report's CPU time over that of parsing the same lines and keeping nothing."""
-    commands = {"report": (REPORT, "report", folder), "bare": (BARE, *sorted(folder.glob("*.jsonl")))}
+    files = find_files([folder])
+    if any(path.suffix == ".gz" for path in files):
+        sys.exit(f"{folder} holds packed files, which the bare parse cannot read. Unpack them first.")
+    commands = {"report": (REPORT, "report", folder), "bare": (BARE, *files)}
     spans = sum(job["spans"] for job in json.loads(run(*commands["report"], "--json").stdout)["jobs"])
     runs: dict[str, list[Run]] = {name: [] for name in commands}
     for number in range(rounds):
