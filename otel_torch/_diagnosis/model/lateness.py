@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 from statistics import fmean, median
 from typing import Any, NamedTuple, TypeVar
 
@@ -110,7 +109,7 @@ def _arrivals(traces: dict[Process, Trace]) -> Iterator[Arrivals]:
     peers: dict[tuple[Any, ...], dict[Process, list[Span]]] = defaultdict(dict)
     for process, trace in traces.items():
         issued = [span for span in trace.spans.values() if names.COLLECTIVE_OP in span.attributes]
-        if issued := sorted(issued, key=attrgetter("start"))[:_OPERATIONS_COMPARED]:
+        if issued := sorted(issued, key=lambda span: span.start)[:_OPERATIONS_COMPARED]:
             peers[tuple([span.attributes[names.COLLECTIVE_OP] for span in issued])][process] = issued
     for operations, issued_by in peers.items():
         if all(s.attributes.get(names.COLLECTIVE_TIMING) in SHOWS_WAITING for i in issued_by.values() for s in i):
