@@ -24,6 +24,7 @@ from otel_torch._stall.state import Issued, RankState, Waiting, to_runs  # noqa:
 from otel_torch._stall.verdict import judge  # noqa: E402
 
 WALL, CPU = 0, 1
+TO_FILES = {"plugin": True, "OTEL_TORCH_DIR": "out", "OTEL_EXPORTER_OTLP_ENDPOINT": None}
 
 
 def show(what, values, unit=""):
@@ -99,30 +100,34 @@ class Benchmarks:
         show_ratios("MLP step, wall", apart)
         show_ratios("MLP step, CPU", apart, CPU)
 
-    def step_parts(self):
-        to = {"OTLP": {}, "files": {"OTEL_TORCH_DIR": "out", "OTEL_EXPORTER_OTLP_ENDPOINT": None}}
-        for batch, pairs, where in ((32, 2000, "OTLP"), (1024, 300, "OTLP"), (32, 2000, "files")):
-            runs = [self._result("step_parts", 30, batch, pairs, **to[where]) for _ in range(3)]
-            show(f"MLP step, batch of {batch}, to {where}, CPU time", [step * 1e6 for step, _ in runs], "µs")
-            for part in runs[0][1]:
-                show(f"  CPU added, {part}", [parts[part] * 100 for _, parts in runs], "%")
+    def hooks(self):
+        runs = [self._result("hooks", 5000) for _ in range(3)]
+        show("MLP step with a loader, CPU time", [step * 1e6 for step, _ in runs], "µs")
+        for part in runs[0][1]:
+            show(f"  CPU added, {part}", [shares[part] * 100 for _, shares in runs], "%")
+
+    def threads(self):
+        for seconds, depth, ranks, where in (
+            (0.001, 0, 0, "OTLP"),
+            (0.001, 0, 0, "files"),
+            (0.2, 50, 0, "OTLP"),
+            (0.02, 0, 2, "OTLP"),
+        ):
+            options = {"plugin": True, **({"ranks": ranks} if ranks else {}), **(TO_FILES if where == "files" else {})}
+            step, early, steady = self._result("threads", seconds, depth, **options)
+            show(f"a step, {ranks or 1} process(es), {depth} more frames, to {where}", [step * 1e3], "ms")
+            show("  share of a core, in the first 20 s", [early * 100], "%")
+            show("  share of a core, steady", [each * 100 for each in steady], "%")
 
     def no_optimizer(self):
-        to_files = {"plugin": True, "OTEL_TORCH_DIR": "out", "OTEL_EXPORTER_OTLP_ENDPOINT": None}
-        for name, options, stretches in (("control", {}, 1), ("to files", to_files, 8)):
+        for name, options, stretches in (("control", {}, 1), ("to files", TO_FILES, 8)):
             for number, share in enumerate(self._result("no_optimizer", 1500, stretches, **options), 1):
                 show(f"1,500 batches a second, {name}: threads, until {20 * number} s", [100 * share], "%")
 
     def learning(self):
-        for weights in (10**5, 10**8):
-            step, probe = self._result("learning", weights)
-            show(f"a step with {weights:,} weights", [step * 1e3], "ms")
-            show("  the learning probe's part of that", [100 * probe / step], "%")
-
-    def sampler(self):
-        show(
-            "the sampler, 100 frames deep: share of a core", [100 * each for each in self._result("sampler", 100)], "%"
-        )
+        step, probe = self._result("learning", 10**8)
+        show("a step with 100 million weights", [step * 1e3], "ms")
+        show("  the learning probe's part of that", [100 * probe / step], "%")
 
     def gpu(self):
         for tool, pairs in (("otel_torch", 9), ("control", 9), ("torch.profiler", 3)):
@@ -157,8 +162,13 @@ class Benchmarks:
                 show(f"  {name} added", [(on[index] - off[index]) * 1e6 for on, off in pairs], "µs")
 
     def collective_parts(self):
-        for part, seconds in self._result("collective_parts", ranks=1).items():
-            show(f"all_reduce, 1 rank, CPU with {part}", [each * 1e6 for each in seconds], "µs")
+        parts = self._result("collective_parts", ranks=1)
+        for part, seconds in parts.items():
+            bare = parts["no hooks, asynchronous" if "asynchronous" in part else "no hooks"]
+            if seconds is bare:
+                show(f"all_reduce, 1 rank, CPU with {part}", [each * 1e6 for each in seconds], "µs")
+            else:
+                show(f"  added by {part}", [(on - off) * 1e6 for on, off in zip(seconds, bare, strict=True)], "µs")
 
     def compile(self):
         def cold(**options):
@@ -214,8 +224,7 @@ class Benchmarks:
             )
 
     def first_signal(self):
-        to_files = {"plugin": True, "OTEL_TORCH_DIR": "out", "OTEL_EXPORTER_OTLP_ENDPOINT": None}
-        results = rounds(7, **self._on_and_off("first_signal"), files=lambda: self._result("first_signal", **to_files))
+        results = rounds(21, **self._on_and_off("first_signal"), files=lambda: self._result("first_signal", **TO_FILES))
         show("import torch, off", [each[WALL] for each in results["off"]], "s")
         show_ratios("import torch and first signal", results)
 

@@ -6,6 +6,7 @@ import os
 import statistics
 import sys
 import time
+from pathlib import Path
 
 BEGAN = time.perf_counter()
 
@@ -107,55 +108,90 @@ def step(tool, pairs):
     return alternate(tool, work, 600, pairs, model)
 
 
-def step_parts(seconds, batch, pairs):
-    """A step's overhead in CPU time: in the hooks, by the same method with no hooks, and on the plugin's threads.
+def batch_for(seconds):
+    """The size at which the MLP's step takes about so long on this machine."""
+    batch = 32
+    for _ in range(4):
+        work = mlp(256, batch)[1]
+        batch = max(round(batch * seconds / min(timed(work, 5)[1] for _ in range(20))), 1)
+    return batch
+
+
+def hooks(pairs):
+    """The CPU time of a step of 1 ms, and the share that the plugin's hooks add to it, with and without a loader.
 
     The hooks go in and out with every step, so that both halves meet the same drift of a shared machine.
     """
-    hooked = sys.modules["torch.optim.optimizer"]
-    registries = (hooked._global_optimizer_pre_hooks, hooked._global_optimizer_post_hooks)
-    _, work = mlp(256, int(batch))
+    optimizers, iterator = (
+        sys.modules["torch.optim.optimizer"],
+        torch.utils.data.dataloader._SingleProcessDataLoaderIter,
+    )
+    registries = (optimizers._global_optimizer_pre_hooks, optimizers._global_optimizer_post_hooks)
 
-    def interleaved(hooks):
-        differences = []
+    def installed():
+        return [each.copy() for each in registries], torch.autograd._engine_run_backward, iterator._next_data
+
+    def install(registered, run_backward, next_data):
+        for registry, own in zip(registries, registered, strict=True):
+            registry.clear()
+            registry.update(own)
+        torch.autograd._engine_run_backward, iterator._next_data = run_backward, next_data
+
+    def added(work, on, off):
+        took = []
         for pair in range(int(pairs)):
-            took = {}
-            for on in (True, False) if pair % 2 else (False, True):
-                for registry, own in zip(registries, hooks, strict=True):
-                    registry.clear()
-                    registry.update(own if on else {})
+            times = {}
+            for is_on in (True, False) if pair % 2 else (False, True):
+                install(*(on if is_on else off))
                 start = time.thread_time()
                 work()
-                took[on] = time.thread_time() - start
-            differences.append(took[True] - took[False])
-        for registry, own in zip(registries, hooks, strict=True):
-            registry.update(own)
-        return statistics.median(differences)
+                times[is_on] = time.thread_time() - start
+            took.append(times)
+        # A mean, so that the steps count in which Python looks again. Those that the machine has disturbed do not.
+        usual = statistics.median(each[False] for each in took)
+        return statistics.fmean(each[True] - each[False] for each in took if max(each.values()) < 1.5 * usual) / usual
 
-    def on_other_threads(seconds):
-        """Their CPU time for each second of the training thread's, and that thread's for a step."""
-        steps, own, everything, end = 0, time.thread_time(), time.process_time(), time.monotonic() + float(seconds)
-        while time.monotonic() < end:
-            work()
-            steps += 1
-        own, everything = time.thread_time() - own, time.process_time() - everything
-        return (everything - own) / own, own / steps
-
-    timed(work, 50)
-    control = interleaved(({}, {})), on_other_threads(10)[0]
+    size = batch_for(0.001)
+    work, rows = mlp(256, size)[1], [torch.ones(size)]
+    batches = iter(torch.utils.data.DataLoader(range(10**12), size, collate_fn=lambda indices: rows))
+    plain, loaded = installed(), lambda: (next(batches), work())
     with switched_on("otel_torch", None):
-        settled = time.monotonic() + 60  # The plugin's rounds grow rarer until then.
-        early, _ = on_other_threads(10)
-        while time.monotonic() < settled:
-            work()
-        threads, step = on_other_threads(seconds)
-        hooks = interleaved([registry.copy() for registry in registries])
-    return step, {
-        "hooks": hooks / step,
-        "threads": threads,
-        "threads, in the first 10 s": early,
-        "control": control[0] / step + control[1],
-    }
+        ours, step = installed(), timed(loaded, 10_000)[1]
+        shares = {"control": added(work, plain, plain), "hooks": added(work, ours, plain)}
+        shares["hooks, with a loader"] = added(loaded, ours, plain)
+        install(*ours)
+    return step, shares
+
+
+def threads(step_seconds, depth):
+    """The CPU time of a step, and the share of a core that the plugin's threads take at first and in a steady job."""
+
+    def used():
+        tasks = (f"/proc/self/task/{task}" for task in os.listdir("/proc/self/task"))
+        ours = (task for task in tasks if Path(task, "comm").read_text() == "otel_torch\n")
+        return sum(int(Path(task, "schedstat").read_text().split()[0]) for task in ours) / 1e9
+
+    def share(seconds, levels):
+        if levels:
+            return share(seconds, levels - 1)
+        before, began = used(), time.monotonic()
+        timed(work, round(seconds / step[0]))
+        return (used() - before) / (time.monotonic() - began)
+
+    is_a_rank, size = "RANK" in os.environ, batch_for(float(step_seconds))
+    if is_a_rank:
+        dist.init_process_group("gloo")
+    work = mlp(256, size, torch.nn.parallel.DistributedDataParallel if is_a_rank else lambda model: model)[1]
+    step = [timed(work, 100)[0]]
+    if is_a_rank:  # All must make the same number of steps.
+        dist.broadcast_object_list(step)
+    early = share(20, int(depth))
+    share(130, int(depth))  # The plugin's rounds grow rarer until then.
+    steady = [share(20, int(depth)) for _ in range(3)]
+    if is_a_rank:
+        dist.destroy_process_group()
+        time.sleep(0.2)
+    return step[0], early, steady
 
 
 def no_optimizer(batches_a_second, stretches):
@@ -168,26 +204,6 @@ def no_optimizer(batches_a_second, stretches):
             time.sleep(max(began + number * period - time.monotonic(), 0))
         shares.append((time.process_time() - everything - time.thread_time() + own) / (time.monotonic() - began))
     return shares
-
-
-def sampler(depth):
-    """The share of a core that the sampler takes at ten samples a second, of a stack so many frames deep."""
-    from otel_torch._probes.sampler import SamplerProbe
-
-    spent, sample = [], SamplerProbe.sample
-
-    def measured(probe, tick):
-        start = time.thread_time()
-        sample(probe, tick)
-        spent.append(time.thread_time() - start)
-
-    def descend(levels):
-        return descend(levels - 1) if levels else timed(work, 12_000)
-
-    SamplerProbe.sample, (_, work) = measured, mlp(256, 32)
-    with switched_on("otel_torch", None):
-        descend(int(depth))
-    return [10 * each for each in spent[5:]]
 
 
 def gpu_step(tool, pairs):
@@ -213,14 +229,15 @@ def gpu_step(tool, pairs):
 
 
 def learning(weights):
-    """The mean step of 30 layers with a loader, and the time that the learning probe's hooks take in it."""
+    """The mean step of 30 layers with a loader, and the time that the learning probe's Python code takes in it."""
     from otel_torch._probes.learning.probe import LearningProbe
 
     def timing(hook):
         def timed_hook(*args):
             began = time.perf_counter()
-            hook(*args)
+            answer = hook(*args)
             spent[0] += time.perf_counter() - began
+            return answer
 
         return timed_hook
 
@@ -230,7 +247,7 @@ def learning(weights):
     width, spent = int((int(weights) / 30) ** 0.5), [0.0]
     model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(30)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    steps = 300 if width > 1000 else 5000
+    steps = 300
     began = time.perf_counter()
     for (batch,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(steps * 4, width)), 4):
         optimizer.zero_grad(), model(batch).square().mean().backward(), optimizer.step()
@@ -288,11 +305,16 @@ def collective_parts():
     if hasattr(group, "register_pre_hook"):
         variants["empty hooks"] = lambda: hooked(lambda args: None)
         variants["an empty callback"] = lambda: hooked(lambda args: futures.of("", args.work).add_done_callback(id))
+    calls = dict.fromkeys(variants, lambda: dist.all_reduce(tensor))
+    for name in ("no hooks", "the plugin"):
+        variants[f"{name}, asynchronous"] = variants[name]
+        calls[f"{name}, asynchronous"] = lambda: dist.all_reduce(tensor, async_op=True).wait()
     parts = {name: [] for name in variants}
-    for _ in range(15):
+    for _ in range(31):
         for name, variant in variants.items():
-            with variant():
-                parts[name].append(timed(lambda: dist.all_reduce(tensor), 2000)[1])
+            with variant() as deferred:
+                timed(calls[name], 10)
+                parts[name].append(timed(calls[name], 3000, deferred[1] if deferred else lambda: None)[1])
     time.sleep(0.2)
     return parts
 

@@ -6,7 +6,6 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import SpanContext
 from telemetry import Telemetry
@@ -28,7 +27,7 @@ LIMIT = 100_000
 
 def writer(kind, folder, limit=LIMIT):
     hub = SimpleNamespace(config=load({"OTEL_TORCH_FILE_LIMIT": str(limit)}), metrics=Metrics())
-    resource = Resource({names.INSTANCE_ID: "one"})
+    resource = {names.INSTANCE_ID: "one"}
     return kind(str(folder / "job"), hub, lambda: resource, Outage("write", "")), hub.metrics
 
 

@@ -24,6 +24,7 @@ _HIGHEST = 4096  # As in descriptors.c. The kernel's table is as long as the hig
 _TRIES = 3
 _MFD_CLOEXEC = 1
 _NAME_IN_DIRENT = 19
+_Page = ctypes.c_char * 4096
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # With the GIL kept, no Python code of the job's comes between two calls.
 _libc.fdopendir.restype = _libc.readdir.restype = ctypes.c_void_p
@@ -148,6 +149,16 @@ def read(path: str) -> bytes:
         return b"".join(parts)
 
     return with_file(path, os.O_RDONLY, to_its_end)
+
+
+def read_in_proc(path: str) -> bytes:
+    """Quicker for a small file. In Python, the job would have to hand over the GIL again after each system call."""
+    if library.without_gil is not None:
+        text = _Page()
+        length = library.without_gil.otel_torch_read_file(os.fsencode(path), text, len(text))
+        if 0 <= length < len(text):
+            return text.raw[:length]
+    return read(path)
 
 
 def names_in_proc(folder: str) -> list[str]:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import re
 from typing import NamedTuple
 
 from otel_torch._base import descriptors
@@ -17,14 +18,14 @@ _MEMBERSHIP = "/proc/self/cgroup"
 def read(path: str) -> str:
     """Empty if the file is not there: a thread may have ended, and sandboxes leave parts of /proc out."""
     with suppress(OSError):
-        return os.fsdecode(descriptors.read(path))
+        return os.fsdecode(descriptors.read_in_proc(path))
     return ""
 
 
-def _fields(path: str) -> dict[str, int]:
-    """Of a file with a name and a number on each line."""
-    rows = (line.split() for line in read(path).splitlines())
-    return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+def _fields(path: str, *wanted: str) -> dict[str, int]:
+    """Those that it has, of a file with a name and a number on each line."""
+    rows = re.findall(rf"\n({'|'.join(wanted)}):?\s+(\d+)", "\n" + read(path))
+    return {name: int(number) for name, number in rows}
 
 
 def stat(pid: int | str) -> list[str]:
@@ -60,7 +61,7 @@ def descriptor_target(pid: int, number: int | str) -> str:
 
 def sleeps(task: int) -> int:
     """How often one of this process's threads has blocked."""
-    return _fields(f"/proc/self/task/{task}/status").get("voluntary_ctxt_switches", 0)
+    return _fields(f"/proc/self/task/{task}/status", "voluntary_ctxt_switches").get("voluntary_ctxt_switches", 0)
 
 
 class Schedule(NamedTuple):
@@ -94,7 +95,7 @@ class Io(NamedTuple):
 
 def io(task: int | str, pid: int | str = "self") -> Io:
     """Bytes through a thread's read and write calls."""
-    fields = _fields(f"/proc/{pid}/task/{task}/io")
+    fields = _fields(f"/proc/{pid}/task/{task}/io", "rchar", "wchar")
     return Io(fields.get("rchar", 0), fields.get("wchar", 0))
 
 
@@ -110,7 +111,7 @@ def memory() -> Memory:
 
 def unshared_memory(pid: int) -> int:
     """What a process has written to since it was forked. The kernel walks its pages for this, so call it rarely."""
-    return _fields(f"/proc/{pid}/smaps_rollup").get("Private_Dirty", 0) * 1024
+    return _fields(f"/proc/{pid}/smaps_rollup", "Private_Dirty").get("Private_Dirty", 0) * 1024
 
 
 class _HeapInfo(ctypes.Structure):
@@ -146,12 +147,12 @@ class Headroom(NamedTuple):
 
 def headroom() -> Headroom | None:
     """Under the tightest memory limit. Cached files count as free."""
-    host = _fields("/proc/meminfo")
+    host = _fields("/proc/meminfo", "MemTotal", "MemAvailable")
     found = [Headroom(host["MemAvailable"] * 1024, host["MemTotal"] * 1024)] if "MemAvailable" in host else []
     for folder in _cgroup_folders("memory"):
         limit = (read(f"{folder}/memory.max") or read(f"{folder}/memory.limit_in_bytes")).strip()
         if limit.isdigit() and int(limit) < 2**60:
-            used = _fields(f"{folder}/memory.stat")
+            used = _fields(f"{folder}/memory.stat", "total_rss", "total_shmem", "anon", "shmem")
             # Version 1 has `shmem` too, as a part of `total_shmem`.
             kinds = ("total_rss", "total_shmem") if "total_rss" in used else ("anon", "shmem")
             held = sum(used.get(kind, 0) for kind in kinds)
@@ -166,7 +167,7 @@ def oom_kills() -> int:
         for folder in _cgroup_folders("memory")[:1]
         for name in ("memory.events", "memory.oom_control")
     )
-    return sum(_fields(file).get("oom_kill", 0) for file in files)
+    return sum(_fields(file, "oom_kill").get("oom_kill", 0) for file in files)
 
 
 class CpuLimit(NamedTuple):
@@ -180,7 +181,7 @@ def cpu_limit() -> CpuLimit | None:
         text = read(f"{folder}/cpu.max") or read(f"{folder}/cpu.cfs_quota_us") + read(f"{folder}/cpu.cfs_period_us")
         quota, period, *_ = *text.split(), "", ""
         if quota.isdigit():
-            counts = _fields(f"{folder}/cpu.stat")
+            counts = _fields(f"{folder}/cpu.stat", "throttled_usec", "throttled_time", "nr_throttled")
             # The kernel adds up the time of each core, so the periods are the better bound on the wall clock's.
             on_all_cores = counts.get("throttled_usec", 0) / 1e6 + counts.get("throttled_time", 0) / 1e9
             periods = counts.get("nr_throttled", 0) * int(period) / 1e6

@@ -55,14 +55,20 @@ class StatusFile:
         self._size = 0
 
     def write(self, line: bytes) -> None:
-        if self._file is None or time.monotonic() - self._opened > self.REOPEN_AFTER or not self._file.is_ours:
-            self.close(remove=False)
-            _make_folder(os.path.dirname(self.path), 0o700)
-            self._file, self._opened = descriptors.open_file(self.path, os.O_WRONLY | os.O_CREAT), time.monotonic()
+        number = self._number()
         # Spaces cover the end of a longer line before. The file is never empty, as it would be if it were cut first.
         self._size = max(self._size, len(line))
-        if posix.pwrite(self._file.number, line.rstrip().ljust(self._size - 1) + b"\n", 0) < self._size:
+        if posix.pwrite(number, line.rstrip().ljust(self._size - 1) + b"\n", 0) < self._size:
             self.close(remove=True)  # The disk is full, and half a line is worse than none.
+
+    def _number(self) -> int:
+        if self._file is not None and time.monotonic() - self._opened <= self.REOPEN_AFTER:
+            with suppress(OSError):  # The job may have closed it.
+                return self._file.number
+        self.close(remove=False)
+        _make_folder(os.path.dirname(self.path), 0o700)
+        self._file, self._opened = descriptors.open_file(self.path, os.O_WRONLY | os.O_CREAT), time.monotonic()
+        return self._file.number
 
     def close(self, remove: bool) -> None:
         file, self._file = self._file, None

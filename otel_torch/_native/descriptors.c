@@ -50,3 +50,15 @@ EXPORT int otel_torch_open(const char *path, int flags) {
     close(high);
     return -EBADF;
 }
+
+/* From its start, as much as there is room for. Returns the length, or a negative number. */
+EXPORT int otel_torch_read_file(const char *path, char *text, int room) {
+    int file = otel_torch_open(path, O_RDONLY);
+    if (file < 0) return file;
+    size_t length = 0;
+    ssize_t more;
+    while ((more = pread(file, text + length, (size_t)room - length, (off_t)length)) > 0) length += (size_t)more;
+    if (!is_our_file(file, O_RDONLY)) return -EBADF;
+    close(file);
+    return more < 0 ? -1 : (int)length;
+}

@@ -25,13 +25,17 @@ SPIN = 0.001  # Launching a kernel takes far less.
 _PAUSES = {Doing.COMPILE: Part.COMPILE, Doing.CHECKPOINT: Part.CHECKPOINT, Doing.DATALOADER: Part.INPUT}
 
 
-class _Seen(NamedTuple):
-    due: float
-    calls: list[interpreter.Call]
+class _Circumstances(NamedTuple):
     step: int
     pause: str | None
     leased: bool
     batch: int
+
+
+class _Seen(NamedTuple):
+    due: float
+    calls: list[interpreter.Call]
+    circumstances: _Circumstances
 
 
 class _State(NamedTuple):
@@ -39,8 +43,18 @@ class _State(NamedTuple):
 
     moment: float
     blocked: bool
-    spins: bool = False  # It stayed in one call without the GIL.
+    spins: bool  # It stayed in one call without the GIL.
 
+
+class _Folded(NamedTuple):
+    stack: SampledStack
+    part: str
+    line: Line | None
+    doing: str
+    has_users_code: bool  # Known only for a stack in no part of the model.
+
+
+_NO_FRAMES = _Folded(SampledStack(), Part.PYTHON, None, Doing.IDLE, False)  # The thread has ended.
 
 # A sample that was taken at rest, as bare as can be: the tick, the moment, the codes and lines, the step, whether it
 # waited for a batch, when the last one came, and then whether it was blocked, and whether it spun.
@@ -66,7 +80,8 @@ class SamplerProbe(Probe, Sampler, Describer):
 
     def _see(self, thread: int | None, due: float) -> _Seen:
         activity, calls, step = self.hub.activity, interpreter.calls_of(thread), self.hub.steps.number
-        return _Seen(due, calls, step, activity.doing(thread), activity.under_users_lease(), activity.last_batch)
+        pause, leased = activity.doing(thread), activity.under_users_lease()
+        return _Seen(due, calls, _Circumstances(step, pause, leased, activity.last_batch))
 
     def _at_work(self, due: float) -> _Seen:
         """Of the training thread, or before any step, of a handler that works in its place."""
@@ -84,9 +99,9 @@ class SamplerProbe(Probe, Sampler, Describer):
     def sample(self, tick: Tick) -> None:
         seen, now = self._at_work(tick.due), time.monotonic()
         blocked, queued = self._states.read(self._task())
-        spins = device.in_use() and not blocked and not seen.pause and self._spins(seen.calls)
+        spins = device.in_use() and not blocked and not seen.circumstances.pause and self._spins(seen.calls)
         self._book_those_at_rest(queued)
-        self._book(tick, seen, _State(now, blocked, spins), queued)
+        self._book(tick, seen.circumstances, _State(now, blocked, spins), _fold(seen.calls), queued)
 
     def sample_at_rest(self, schedule: Schedule, alarm: Alarm, may_rest: Callable[[float], bool]) -> bool:
         """It wakes with cold caches, so each line here costs many times what it would in a round."""
@@ -114,18 +129,23 @@ class SamplerProbe(Probe, Sampler, Describer):
 
     def newest_sample(self) -> Sample | None:
         newest = self._at_rest.copy()
-        return self._interpret(*_dressed(newest[-1]))[0] if newest else None
+        return self._interpret(*_dressed(newest[-1]), _fold(interpreter.as_calls(newest[-1][2])))[0] if newest else None
 
     def _book_those_at_rest(self, queued: float) -> None:
-        while self._at_rest:
-            self._book(*_dressed(self._at_rest.popleft()), queued)
+        bare = [self._at_rest.popleft() for _ in range(len(self._at_rest))]  # It keeps the codes, and so their ids.
+        folded: dict[tuple[int, ...], _Folded] = {}  # A steady job is found in the same few places.
+        for each in bare:
+            flat = each[2]
+            if (stack := folded.get(key := (*map(id, flat[::2]), *flat[1::2]))) is None:
+                stack = folded[key] = _fold(interpreter.as_calls(flat))
+            self._book(*_dressed(each), stack, queued)
 
-    def _book(self, tick: Tick, seen: _Seen, state: _State, queued: float) -> None:
-        if not seen.calls:
+    def _book(self, tick: Tick, seen: _Circumstances, state: _State, folded: _Folded, queued: float) -> None:
+        if folded is _NO_FRAMES:
             return
         hub, seconds = self.hub, tick.seconds
-        sample, blocked = self._interpret(tick, seen, state)
-        visits = self._visit(seen.step, (sample.stack.line, sample.part))
+        sample, blocked = self._interpret(tick, seen, state, folded)
+        visits = self._visit(seen.step, (folded.line, sample.part))
         lacked_a_core = 0.0 if state.blocked else seconds * queued
         hub.samples.add(seen.step, sample, Spent(seconds, seconds * blocked, lacked_a_core, visits))
         if sample.part == Part.FORWARD:
@@ -133,17 +153,16 @@ class SamplerProbe(Probe, Sampler, Describer):
         elif sample.part == Part.INPUT:
             hub.roles.ask(LoaderSource.input_sampled, sample)
 
-    def _interpret(self, tick: Tick, seen: _Seen, state: _State) -> tuple[Sample, bool]:
+    def _interpret(self, tick: Tick, seen: _Circumstances, state: _State, folded: _Folded) -> tuple[Sample, bool]:
         """Also says whether the thread counts as blocked."""
         activity, blocked = self.hub.activity, state.blocked
-        (stack, part), has_stepped = stacks.fold(seen.calls), activity.progress.last_step
-        doing = seen.pause or _doing(stack, part)
+        stack, part, doing = folded.stack, folded.part, seen.pause or folded.doing
         due = time.time_ns() - int((time.monotonic() - tick.due) * 1e9)
         if seen.pause:
             part = _PAUSES[seen.pause]
         elif any(self.hub.roles.ask(GarbageSource.was_collecting, due)):
             part, blocked = Part.GC, False
-        elif blocked and part == Part.PYTHON and not has_stepped and not stacks.has_users_code(seen.calls):
+        elif blocked and part == Part.PYTHON and not activity.progress.last_step and not folded.has_users_code:
             part = Part.LISTENING  # A library's own process, which has not been given the user's work yet.
         else:
             part = self._awaited(stack, part, state) or part
@@ -196,10 +215,16 @@ class SamplerProbe(Probe, Sampler, Describer):
         }
 
 
-def _dressed(bare: _Bare) -> tuple[Tick, _Seen, _State]:
-    tick, moment, flat, step, loads, batch, blocked, spins = bare
-    seen = _Seen(tick.due, interpreter.as_calls(flat), step, Doing.DATALOADER if loads else None, False, batch)
-    return tick, seen, _State(moment, blocked, spins)
+def _dressed(bare: _Bare) -> tuple[Tick, _Circumstances, _State]:
+    tick, moment, _, step, loads, batch, blocked, spins = bare
+    return tick, _Circumstances(step, Doing.DATALOADER if loads else None, False, batch), _State(moment, blocked, spins)
+
+
+def _fold(calls: list[interpreter.Call]) -> _Folded:
+    if not calls:
+        return _NO_FRAMES
+    stack, part = stacks.fold(calls)
+    return _Folded(stack, part, stack.line, _doing(stack, part), part == Part.PYTHON and stacks.has_users_code(calls))
 
 
 def _doing(stack: SampledStack, part: str) -> str:

@@ -5,7 +5,7 @@ import operator
 import threading
 from bisect import bisect_left, bisect_right
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from itertools import repeat, starmap
 from typing import Generic, TypeVar
@@ -16,6 +16,7 @@ from otel_torch._schema.names import BUCKET_BOUNDS, Metric
 T = TypeVar("T")
 
 MAX_SERIES = 200
+NANOS = 10**9
 
 Labels = tuple[tuple[str, str | bool], ...]
 Series = tuple[Metric, Labels]
@@ -34,15 +35,16 @@ class Distribution:
     min: float = math.inf
     max: float = 0.0
 
-    def add(self, ascending: list[float]) -> None:
+    def add(self, ascending: Sequence[float], per_second: int = 1) -> None:
+        """The durations are in such a part of a second."""
         begin = 0
         while begin < len(ascending):
-            bucket = bisect_left(BUCKET_BOUNDS, ascending[begin])
-            end = bisect_right(ascending, _UPPER_BOUNDS[bucket], begin + 1)
+            bucket = bisect_left(BUCKET_BOUNDS, ascending[begin] / per_second)
+            end = bisect_right(ascending, _UPPER_BOUNDS[bucket], begin + 1, key=lambda each: each / per_second)
             self.counts[bucket] += end - begin
-            self.sums[bucket] += sum(ascending[begin:end])
+            self.sums[bucket] += sum(ascending[begin:end]) / per_second
             begin = end
-        self.min, self.max = min(self.min, ascending[0]), max(self.max, ascending[-1])
+        self.min, self.max = min(self.min, ascending[0] / per_second), max(self.max, ascending[-1] / per_second)
 
     def copy(self) -> "Distribution":
         return Distribution(self.counts.copy(), self.sums.copy(), self.min, self.max)
@@ -78,14 +80,15 @@ class Metrics:
         self._series_count: Counter[Metric] = Counter()
         self.backlog = Backlog()
 
-    def observe(self, metric: Metric, durations: Iterable[float], labels: Labels = ()) -> None:
+    def observe(self, metric: Metric, durations: Iterable[float], labels: Labels = (), per_second: int = 1) -> None:
         if not (ascending := sorted(durations)):
             return
         if ascending[0] < 0:  # The wall clock may be set back.
             ascending = [max(seconds, 0.0) for seconds in ascending]
         with self._lock:
             series = self._capped(metric, labels)
-            (self._histograms.get(series) or self._histograms.setdefault(series, Distribution())).add(ascending)
+            histogram = self._histograms.get(series) or self._histograms.setdefault(series, Distribution())
+            histogram.add(ascending, per_second)
 
     def add(self, metric: Metric, amount: int | float, labels: Labels = ()) -> None:
         with self._lock:

@@ -3,7 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 from opentelemetry.trace import SpanContext
@@ -124,10 +124,10 @@ class StepLog:
             step.end, step.durations = times[end], durations[begin:end]
             return step
 
-        cuts = {0, len(durations)}
-        for number, duration in enumerate(durations, first):
-            if duration >= BRIEF or number in alone or number % every == 0 or number in referred_to:
-                cuts |= {number - first, number - first + 1}
+        numbers = range(first, first + len(durations))
+        long = compress(numbers, map(BRIEF.__le__, durations)) if max(durations, default=0) >= BRIEF else ()
+        apart = [n - first for n in (*long, *numbers[-first % every :: every], *alone, *referred_to) if n in numbers]
+        cuts = {0, len(durations), *apart, *(index + 1 for index in apart)}
         return [between(begin, end) for begin, end in pairwise(sorted(cuts))]
 
     def _remove_ended(self) -> tuple[int, list[int], dict[int, Step]]:

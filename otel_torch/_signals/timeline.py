@@ -6,6 +6,7 @@ import threading
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import chain
 from operator import attrgetter
 
 from opentelemetry.trace import SpanContext
@@ -16,7 +17,7 @@ from otel_torch._schema import names
 from otel_torch._schema.names import Kept
 from otel_torch._settings.config import Config
 from otel_torch._settings.identity import RANKS_PER_TRACE, Identity
-from otel_torch._signals.metrics import Metrics
+from otel_torch._signals.metrics import NANOS, Metrics
 from otel_torch._signals.spans import Spans
 from otel_torch._signals.step_log import FIRST_STEPS, FIRST_STEPS_OF_RANKS, LAST_STEPS, Leaf, ManyLeaves, Step, StepLog
 
@@ -108,9 +109,8 @@ class Timeline:
         current = self._log.current
         every = 1 if self._config.detail == "full" else self._config.step_interval
         self.just_ended = ended = self._log.take(every, self._first_steps())
-        self._metrics.observe(
-            names.STEP_DURATION, [each / 1e9 for step in ended if step.number for each in step.durations]
-        )
+        durations = chain.from_iterable(step.durations for step in ended if step.number)
+        self._metrics.observe(names.STEP_DURATION, durations, per_second=NANOS)
         if not self._enabled:
             self._durations.extend(step.durations[-1] for step in ended if step.number > 1)
             return

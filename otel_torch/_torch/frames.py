@@ -1,6 +1,7 @@
 """Tells the user's lines from torch's, the standard library's and ours."""
 
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -28,6 +29,8 @@ Origin = Literal["user", "library", "torch", "python", "ours"]
 _DISTANCE: dict[Origin, int] = {"user": 0, "library": 1, "torch": 2, "python": 2, "ours": 2}
 MAX_FILES = 4096
 _origins: dict[str, Origin] = {}
+# Inductor names a module by its hash, wherever its cache is.
+_GENERATED = re.compile(r"/(\w\w)/c\1[a-z2-7]{49}\.py$")
 
 
 def attributes(line: Line | None) -> Attributes:
@@ -62,7 +65,7 @@ def origin(file: str) -> Origin:
 def _find_origin(file: str) -> Origin | None:
     if is_ours(file):
         return "ours"
-    if is_torch(file) or file.startswith("<eval_with_key") or "torchinductor_" in file:
+    if is_torch(file) or file.startswith("<eval_with_key") or "torchinductor_" in file or _GENERATED.search(file):
         return "torch"
     if "site-packages" in file or "dist-packages" in file:
         is_the_users = packages.is_the_users(file)

@@ -15,7 +15,7 @@ from otel_torch._probes.dataloader.evaluation import Mark, Passes
 from otel_torch._schema import names
 from otel_torch._schema.names import WorkersPhase
 from otel_torch._signals.hub import Probe
-from otel_torch._signals.metrics import Mailbox
+from otel_torch._signals.metrics import NANOS, Mailbox
 from otel_torch._signals.pauses import Pause
 from otel_torch._signals.roles import Describer, LoaderSource, StepListener
 from otel_torch._signals.samples import Sample, bounded, longest
@@ -189,7 +189,7 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
         if times := self._routine_waits[:]:
             del self._routine_waits[: len(times)]
             starts, ends = times[::2], times[1::2]
-            self.hub.metrics.observe(names.DATALOADER_DURATION, [each / 1e9 for each in map(sub, ends, starts)])
+            self.hub.metrics.observe(names.DATALOADER_DURATION, map(sub, ends, starts), per_second=NANOS)
             self.hub.pauses.add(Pause.many(starts, ends, names.Use.INPUT))
 
     def _find_evaluation(self) -> None:

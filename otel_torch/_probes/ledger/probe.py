@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from otel_torch._base.text import Attributes
 from otel_torch._base.unmocked import time
@@ -137,7 +137,7 @@ class LedgerProbe(Probe, Summarizer, Describer, MetricSource):
 
     def _judge(self, steps: Sequence[Step], samples: Taken, stage: str) -> None:
         usual, last, own_time, window = self._usual, steps[-1], self._books.undecided, self._window
-        durations = [each for step in steps for each in step.durations]
+        durations = list(chain.from_iterable(step.durations for step in steps))
         window.add_steps(durations, last.number, last.end)
         window.evaluating, self._books.evaluating = window.evaluating + self._books.evaluating, 0
         usual_on_device = usual.is_usual_on_device([step.on_device for step in steps[-8:] if step.on_device])
@@ -153,7 +153,7 @@ class LedgerProbe(Probe, Summarizer, Describer, MetricSource):
                 window.evaluating += other * (rest == Stage.EVALUATION)
         else:
             usual.add_samples(samples)
-            timed = [each for step in steps for each in ((step.on_device,) if step.on_device else step.durations)]
+            timed = list(chain.from_iterable((step.on_device,) if step.on_device else step.durations for step in steps))
             window.add_ordinary(timed[:: len(timed) // 8 + 1])
         window.add_samples(samples, stage)
         usual.add_time(own_time, len(durations))

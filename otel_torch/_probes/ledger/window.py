@@ -3,6 +3,7 @@
 import math
 import statistics
 import zlib
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -51,7 +52,13 @@ class WindowBuilder:
 
     def add_steps(self, durations: Sequence[int], last: int, end: int) -> None:
         self._steps, self._last_step, self.end = self._steps + len(durations), last, end
-        self._durations.update([round(math.log(each) / DURATION_STEP) for each in durations if each > 0])
+        ascending = sorted(durations)
+        begin = bisect_right(ascending, 0)
+        while begin < len(ascending):  # Thousands of steps have only some dozens of sizes.
+            size = round(math.log(ascending[begin]) / DURATION_STEP)
+            after = bisect_right(ascending, math.exp((size + 0.5) * DURATION_STEP), begin + 1)
+            self._durations[size] += after - begin
+            begin = after
 
     def add_ordinary(self, durations: Sequence[int]) -> None:
         self._ordinary += durations
