@@ -101,7 +101,7 @@ class Benchmarks:
         show_ratios("MLP step, CPU", apart, CPU)
 
     def hooks(self):
-        runs = [self._result("hooks", 5000) for _ in range(3)]
+        runs = [self._result("hooks", 1000) for _ in range(3)]
         show("MLP step with a loader, CPU time", [step * 1e6 for step, _ in runs], "µs")
         for part in runs[0][1]:
             show(f"  CPU added, {part}", [shares[part] * 100 for _, shares in runs], "%")

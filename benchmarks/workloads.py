@@ -120,7 +120,7 @@ def batch_for(seconds):
 def hooks(pairs):
     """The CPU time of a step of 1 ms, and the share that the plugin's hooks add to it, with and without a loader.
 
-    The hooks go in and out with every step, so that both halves meet the same drift of a shared machine.
+    The hooks go in and out with every ten steps, so that both halves meet the same drift of a shared machine.
     """
     optimizers, iterator = (
         sys.modules["torch.optim.optimizer"],
@@ -137,26 +137,26 @@ def hooks(pairs):
             registry.update(own)
         torch.autograd._engine_run_backward, iterator._next_data = run_backward, next_data
 
+    def block(work, state):
+        install(*state)
+        work(), work()  # Until the caches and Python's own specialising are as they would be in a long run.
+        start = time.thread_time()
+        for _ in range(8):
+            work()
+        return time.thread_time() - start
+
     def added(work, on, off):
-        took = []
-        for pair in range(int(pairs)):
-            times = {}
-            for is_on in (True, False) if pair % 2 else (False, True):
-                install(*(on if is_on else off))
-                start = time.thread_time()
-                work()
-                times[is_on] = time.thread_time() - start
-            took.append(times)
+        took = [(block(work, on), block(work, off)) for _ in range(int(pairs))]
         # A mean, so that the steps count in which Python looks again. Those that the machine has disturbed do not.
-        usual = statistics.median(each[False] for each in took)
-        return statistics.fmean(each[True] - each[False] for each in took if max(each.values()) < 1.5 * usual) / usual
+        ratios = sorted(with_hooks / without for with_hooks, without in took)
+        return statistics.fmean(ratios[len(ratios) // 50 : -len(ratios) // 50]) - 1
 
     size = batch_for(0.001)
     work, rows = mlp(256, size)[1], [torch.ones(size)]
     batches = iter(torch.utils.data.DataLoader(range(10**12), size, collate_fn=lambda indices: rows))
     plain, loaded = installed(), lambda: (next(batches), work())
     with switched_on("otel_torch", None):
-        ours, step = installed(), timed(loaded, 10_000)[1]
+        ours, step = installed(), timed(loaded, 60_000)[1]
         shares = {"control": added(work, plain, plain), "hooks": added(work, ours, plain)}
         shares["hooks, with a loader"] = added(loaded, ours, plain)
         install(*ours)

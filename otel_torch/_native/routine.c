@@ -10,7 +10,7 @@
 #include <pthread.h>
 #include <time.h>
 
-enum { LOSSES = 16, FLOAT = 6, DOUBLE = 7, INLINE_DIMENSIONS = 5 };
+enum { LOSSES = 16, FLOAT = 6, DOUBLE = 7, INLINE_DIMENSIONS = 5, BYTES_HEADER = 32 };
 
 /* The last fields of c10's TensorImpl. _torch/layout.py has checked each of them. */
 struct tensor_end {
@@ -29,7 +29,9 @@ struct routine {
     int64_t moves; /* Backward passes and updates. */
 
     void *optimizer;
+    uint64_t trainer;
     int64_t updates_from, updates_until;
+    double last_step; /* By `time.monotonic()`. */
     Object *step_ends;
 
     int64_t passes, passes_left;
@@ -44,13 +46,14 @@ struct routine {
     Object *thread_key, *loading, *waits, *count_name, *list_class, *tuple_class, *dict_class;
 };
 
-static struct routine *routine_in(Object *bound) { return (struct routine *)PyByteArray_AsString(bound); }
+/* It is the content of a bytes object, and so on the page that Python has just touched. */
+static struct routine *routine_in(Object *bound) { return (struct routine *)((char *)bound + BYTES_HEADER); }
 
 static Object *answer(int is_noted) { return PyLong_FromLong(is_noted); }
 
-static int64_t now(void) {
+static int64_t time_on(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_REALTIME, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
@@ -79,10 +82,12 @@ static int append_time(Object *list, int64_t time) {
 /* Takes the optimizer. */
 BUILTIN(note_update) {
     struct routine *routine = routine_in(bound);
-    int64_t time = arguments[0] == routine->optimizer ? now() : 0;
-    int is_routine = routine->updates_from <= time && time < routine->updates_until;
+    int64_t time = arguments[0] == routine->optimizer ? time_on(CLOCK_REALTIME) : 0;
     routine->moves++;
-    return answer(is_routine && append_time(routine->step_ends, time));
+    if (time < routine->updates_from || time >= routine->updates_until) return answer(0);
+    if ((uint64_t)pthread_self() != routine->trainer) return answer(0);
+    routine->last_step = (double)time_on(CLOCK_MONOTONIC) / 1e9;
+    return answer(append_time(routine->step_ends, time));
 }
 
 static double value_of(struct routine *routine, Object *loss) {
@@ -124,7 +129,7 @@ BUILTIN(note_request) {
     struct routine *routine = routine_in(bound);
     int was_not_trained_on = routine->must_train && routine->moves == routine->moves_at_batch;
     if (arguments[0] != routine->iterator || was_not_trained_on) return answer(0);
-    int64_t time = now();
+    int64_t time = time_on(CLOCK_REALTIME);
     if (time >= routine->batches_until || (uint64_t)pthread_self() != routine->thread) return answer(0);
     if (PyDict_Size(routine->loading) || !has_given_batches(routine, arguments[0])) return answer(0);
     Object *number = PyLong_FromLongLong(time);
@@ -150,7 +155,7 @@ static int has_the_usual_size(struct routine *routine, Object *batch) {
 /* Takes the batch of a request that was noted. With 0, the thread is still listed as loading. */
 BUILTIN(note_batch) {
     struct routine *routine = routine_in(bound);
-    int64_t time = now();
+    int64_t time = time_on(CLOCK_REALTIME);
     if (time - routine->asked >= routine->longest_wait || (uint64_t)pthread_self() != routine->thread) return answer(0);
     if (routine->batch_size && !has_the_usual_size(routine, arguments[0])) return answer(0);
     if (append_time(routine->waits, routine->asked) && !append_time(routine->waits, time)) {

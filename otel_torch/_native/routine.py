@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 from otel_torch._base import library
 from otel_torch._native.interpreter import THREAD_ID_AT
 
-# For so long after Python has looked at an update or a batch, C notes the next ones. Progress is that much out of date.
-LASTS = 10**8
+# For at least so long after Python has looked at an update or a batch, C notes the next ones.
+SHORTEST = 10**8
+LONGEST = 10**9
 LOSSES = 16
+_CONTENT_AT = bytes.__basicsize__ - 1
+_C_CAN_NOTE = bool(THREAD_ID_AT) and _CONTENT_AT == 32
 
 _i64, _u64, _address, _object = ctypes.c_int64, ctypes.c_uint64, ctypes.c_void_p, ctypes.py_object
 
@@ -31,7 +34,9 @@ class Routine(ctypes.Structure):
         ("tensor_class", _address),
         *((name, _i64) for name in ("impl_at", "end_at", "storage_at", "data_at", "moves")),
         ("optimizer", _address),
+        ("trainer", _u64),
         *((name, _i64) for name in ("updates_from", "updates_until")),
+        ("last_step", ctypes.c_double),
         ("step_ends", _object),
         *((name, _i64) for name in ("passes", "passes_left")),
         ("loss_keys", _u64),
@@ -44,19 +49,20 @@ class Routine(ctypes.Structure):
         *((name, _object) for name in ("thread_key", "loading", "waits", "count_name")),
         *((name, _object) for name in ("list_class", "tuple_class", "dict_class")),
     )
-    _memory: bytearray
+    _memory: bytes
+    lasts = SHORTEST  # The runtime lengthens it as the job gets older.
 
     @classmethod
     def new(cls) -> "Routine":
-        memory = bytearray(ctypes.sizeof(cls))
-        routine = cls.from_buffer(memory)
+        memory = bytes(ctypes.sizeof(cls))
+        routine = cls.from_address(id(memory) + _CONTENT_AT)
         routine._memory = memory
         routine.list_class, routine.tuple_class, routine.dict_class = list, tuple, dict
         return routine
 
     def noter(self, what: str) -> Noter:
         """Of an "update", a "pass", a "request" or a "batch". Whoever keeps it must keep this object too."""
-        return library.builtin(f"note_{what}", self._memory) if THREAD_ID_AT else never
+        return library.builtin(f"note_{what}", self._memory) if _C_CAN_NOTE else never
 
     def use(self, layout: Layout) -> None:
         self.tensor_class, self.impl_at, self.end_at, self.storage_at, self.data_at = layout

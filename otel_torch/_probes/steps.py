@@ -6,8 +6,8 @@ from typing import Any
 
 from otel_torch import _imports
 from otel_torch._base.text import Attributes
+from otel_torch._base.thread_ids import ident
 from otel_torch._base.unmocked import time
-from otel_torch._native.routine import LASTS
 from otel_torch._schema import names
 from otel_torch._signals.hub import Probe
 from otel_torch._signals.roles import Describer, StepListener, TrainingListener
@@ -121,7 +121,8 @@ class StepProbe(Probe, Describer):
             self.hub.end_step(end)
         is_routine = is_routine and not self.hub.roles.is_taken(StepListener.step_ended)
         if is_routine and self._counter.leads_alone(optimizer) and training.has_one_step(optimizer):
-            routine.optimizer, routine.updates_from, routine.updates_until = id(optimizer), now, now + LASTS
+            routine.optimizer, routine.trainer = id(optimizer), ident()
+            routine.updates_from, routine.updates_until = now, now + routine.lasts
 
     def _end_startup(self) -> None:
         self._starting = False

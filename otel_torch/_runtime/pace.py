@@ -6,7 +6,7 @@ usual pace, nothing in the queues is urgent. As soon as it does not, there is a 
 
 from otel_torch._base.threads import Flag
 from otel_torch._base.unmocked import time
-from otel_torch._native import interpreter
+from otel_torch._native import interpreter, routine
 from otel_torch._native.scheduler import Alarm
 from otel_torch._schema.names import SAMPLE_PERIOD
 from otel_torch._signals.hub import Hub
@@ -58,6 +58,7 @@ class Pace:
         longest = min(LONGEST_REST, SHARE_OF_STALL_TIMEOUT * config.stall_timeout)
         rest = min(longest, SHARE_OF_AGE * (now - self._working_since), *hub.roles.ask(Pacer.longest_rest))
         self._rest_until = min(now + rest, next_export) if rest > SAMPLE_PERIOD else 0.0
+        hub.routine.lasts = min(max(int(rest / 2 * 1e9), routine.SHORTEST), routine.LONGEST)
         self._halt = max(USUAL_STEPS * hub.timeline.usual_step / 1e9, SHORTEST_HALT)
 
     def may_rest(self, now: float) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from otel_torch._base.thread_ids import ident
 from otel_torch._base.unmocked import time
+from otel_torch._native.routine import Routine
 from otel_torch._schema.names import Doing, Use
 from otel_torch._signals.failure import Failure
 from otel_torch._signals.groups import Group, NewGroup
@@ -46,10 +47,10 @@ class DeviceWork(NamedTuple):
 
 
 class Activity:
-    def __init__(self, pauses: Pauses, roles: Roles) -> None:
+    def __init__(self, pauses: Pauses, roles: Roles, routine: Routine) -> None:
         self._pauses = pauses
         self._roles = roles
-        self.progress = Progress(self._changed)
+        self.progress = Progress(self._changed, routine)
         # `take_lease` and `end_lease`:
         self.leases: set[Lease] = set()
         self.last_users_lease = (0.0, 0.0)  # When the latest `otel_torch.lease()` that is over began and ended.

@@ -74,10 +74,10 @@ class Hub:
         self.scopes = Scopes(config.slow_wait)
         self.pauses = Pauses(self.metrics)
         self.samples = Samples()
-        self.activity = Activity(self.pauses, self.roles)
+        self.routine = Routine.new()
+        self.activity = Activity(self.pauses, self.roles, self.routine)
         self.started = started  # When the process did, in nanoseconds since the epoch.
         self.steps = StepLog(self.metrics, started)
-        self.routine = Routine.new()
         self.timeline = Timeline(
             config,
             self.spans,

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from otel_torch._base import threads
 from otel_torch._base.thread_ids import ident
 from otel_torch._base.unmocked import time
+from otel_torch._native.routine import Routine
 
 Kind = Literal[
     "start",
@@ -34,18 +35,23 @@ class Mark(NamedTuple):
 class Progress:
     """Probes report here, and only these methods write. Each write is one assignment, so readers need no lock."""
 
-    def __init__(self, changed: Callable[[], object]) -> None:
+    def __init__(self, changed: Callable[[], object], routine: Routine) -> None:
         """`changed` is called when progress begins or ceases to be expected."""
         self._changed = changed
         self.training_thread = threading.main_thread().ident
         self.training_task: int | None = None  # The kernel's id for it. Python soon gives its own to another thread.
         self.handler: threading.Thread | None = None  # Before any step: one that works while the main thread waits.
         self._noted = Mark(time.monotonic(), "start", None)
-        self.last_step = 0.0
+        self._routine = routine
         self.expected = False  # Whether there has been a step or a heartbeat, and training is not over.
         self.begun = False  # The same for a batch or a call of the model, as in inference.
         self.is_over = False  # Whether the job has ever destroyed its groups.
         self.in_step_with_all = 0.0  # When a collective among all ranks last finished.
+
+    @property
+    def last_step(self) -> float:
+        """0 before the first. C notes most of them."""
+        return self._routine.last_step  # type: ignore[no-any-return]
 
     @property
     def last(self) -> Mark:
@@ -88,7 +94,7 @@ class Progress:
         """On a GPU, an optimizer in a gradient hook runs on autograd's thread, for the one that called `backward`."""
         if not in_backward or any(each.ident == ident() for each in threads.of_python()):
             self.training_thread, self.training_task = ident(), threading.get_native_id()
-        self.last_step = time.monotonic()
+        self._routine.last_step = time.monotonic()
         if not self.expected:
             self._expect(True)
 

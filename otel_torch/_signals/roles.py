@@ -123,7 +123,7 @@ class TrainingListener(Role):
     """Called on the job's threads. It must keep none of the job's objects."""
 
     def updated(self, optimizer: Any) -> None:
-        """After an update. Of a fast job's, only about ten a second."""
+        """After an update. Of a fast job's, only about ten a second, and later one."""
 
 
 class WaitSource(Role):

@@ -9,7 +9,7 @@ from otel_torch._base.patch import Function, drop_own_frame
 from otel_torch._base.text import Attributes
 from otel_torch._base.thread_ids import ident
 from otel_torch._base.unmocked import time
-from otel_torch._native.routine import LASTS
+from otel_torch._native.routine import SHORTEST
 from otel_torch._probes.dataloader import workers
 from otel_torch._probes.dataloader.evaluation import Mark, Passes
 from otel_torch._schema import names
@@ -142,7 +142,8 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
             if routine.thread != thread:
                 routine.thread = routine.thread_key = thread
             routine.moves_at_batch, routine.must_train = routine.moves, is_marked
-            routine.iterator, routine.batches_until = id(iterator), now + LASTS
+            # Without steps, batches are all the progress, and that is so much out of date.
+            routine.iterator, routine.batches_until = id(iterator), now + (routine.lasts if is_marked else SHORTEST)
 
     def _note_request(self, iterator: Any, start: int, end: int | None) -> bool:
         """Says whether it is the training thread's."""
