@@ -36,7 +36,7 @@ class _Definition(ctypes.Structure):
 
 
 TAKES_ANY_ARGUMENTS = 0x0001 | 0x0002  # METH_VARARGS | METH_KEYWORDS
-_TAKES_POSITIONAL_ARGUMENTS = 0x0080  # METH_FASTCALL
+_TAKES_POSITIONAL_ARGUMENTS, _AND_KEYWORDS = 0x0080, 0x0002  # METH_FASTCALL, METH_KEYWORDS
 
 # Takes the address of a definition, the object that the function is bound to, its module's name, and None.
 new_builtin = process.PyCMethod_New
@@ -64,3 +64,10 @@ def builtin(name: str, bound: object) -> Any:
         return None
     function = address_of(getattr(with_gil, f"otel_torch_{name}"))
     return new_builtin(define(name, function, _TAKES_POSITIONAL_ARGUMENTS), bound, "otel_torch", None)
+
+
+def builtin_like(original: Any, name: str, bound: object) -> Any:
+    """The same for one that stands in for a Python function, which takes any arguments. It has that one's name."""
+    function, flags = address_of(getattr(with_gil, f"otel_torch_{name}")), _TAKES_POSITIONAL_ARGUMENTS | _AND_KEYWORDS
+    doc = f"{original.__name__}(*args, **kwargs)\n--\n\n{original.__doc__ or ''}"
+    return new_builtin(define(original.__name__, function, flags, doc), bound, original.__module__, None)

@@ -21,6 +21,8 @@ extern int PyDict_Next(Object *, ssize_t *, Object **, Object **);
 extern Object *PyDict_GetItem(Object *, Object *), *PyObject_Call(Object *, Object *, Object *);
 extern void Py_IncRef(Object *), PyErr_Restore(Object *, Object *, Object *);
 extern int PyList_SetSlice(Object *, ssize_t, ssize_t, Object *);
+extern Object *PyObject_Vectorcall(Object *, Object *const *, size_t, Object *) __attribute__((weak)); /* From 3.11. */
+extern Object *PyObject_CallFunctionObjArgs(Object *, ...);
 extern long PyLong_AsLong(Object *);
 extern double PyFloat_AsDouble(Object *);
 extern char *PyByteArray_AsString(Object *);

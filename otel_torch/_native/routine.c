@@ -38,6 +38,7 @@ struct routine {
     uint64_t loss_keys; /* The dispatch keys of a loss that can be read, or 0 if losses are not read. */
     int64_t loss_count;
     double losses[LOSSES];
+    Object *run_backward, *look_at_pass, *counts_if, *true_object; /* `counts_if` is the name of an argument. */
 
     void *iterator;
     uint64_t thread;
@@ -100,19 +101,41 @@ static double value_of(struct routine *routine, Object *loss) {
     return end->type == FLOAT ? *(float *)data : end->type == DOUBLE ? *(double *)data : NAN;
 }
 
-/* Takes the loss. */
-BUILTIN(note_pass) {
-    struct routine *routine = routine_in(bound);
+static int note_loss(struct routine *routine, Object *loss) {
     routine->moves++;
-    if (routine->passes_left <= 0) return answer(0);
+    if (routine->passes_left <= 0) return 0;
     if (routine->loss_keys) {
-        double value = value_of(routine, arguments[0]);
-        if (!isfinite(value)) return answer(0);
+        double value = value_of(routine, loss);
+        if (!isfinite(value)) return 0;
         routine->losses[routine->loss_count++ % LOSSES] = value;
     }
     routine->passes++, routine->passes_left--;
     routine->trained += routine->untrained, routine->untrained = 0;
-    return answer(1);
+    return 1;
+}
+
+/* Takes the loss. */
+BUILTIN(note_pass) { return answer(note_loss(routine_in(bound), arguments[0])); }
+
+/* Of a plain list or tuple, or else NULL. */
+static Object *first_of(struct routine *routine, Object *items) {
+    if (class_of(items) == routine->tuple_class) return PyTuple_Size(items) ? PyTuple_GetItem(items, 0) : NULL;
+    return class_of(items) == routine->list_class && PyList_Size(items) ? PyList_GetItem(items, 0) : NULL;
+}
+
+/* Does what the wrapper in _torch/backward.py does, without the cost of a frame. Python interns the names. */
+EXPORT Object *otel_torch_run_backward(Object *bound, Object *const *arguments, ssize_t count, Object *names) {
+    struct routine *routine = routine_in(bound);
+    int counts = 0;
+    for (ssize_t i = names && count && routine->look_at_pass ? PyTuple_Size(names) : 0; i-- > 0 && !counts;)
+        counts = PyTuple_GetItem(names, i) == routine->counts_if && arguments[count + i] == routine->true_object;
+    Object *loss = counts ? first_of(routine, arguments[0]) : NULL;
+    if (loss && !note_loss(routine, loss)) {
+        Object *result = PyObject_CallFunctionObjArgs(routine->look_at_pass, loss, NULL);
+        if (!result) return NULL;
+        Py_DecRef(result);
+    }
+    return PyObject_Vectorcall(routine->run_backward, arguments, (size_t)count, names);
 }
 
 /* An iterator may have the address of the one before, or may have been reset. It then counts from 0. */
@@ -141,11 +164,9 @@ BUILTIN(note_request) {
 }
 
 static int has_the_usual_size(struct routine *routine, Object *batch) {
-    Object *first = batch, *kind = class_of(batch);
+    Object *first = class_of(batch) == routine->tensor_class ? batch : first_of(routine, batch);
     ssize_t position = 0;
-    if (kind == routine->list_class) first = PyList_Size(batch) ? PyList_GetItem(batch, 0) : NULL;
-    if (kind == routine->tuple_class) first = PyTuple_Size(batch) ? PyTuple_GetItem(batch, 0) : NULL;
-    if (kind == routine->dict_class && !PyDict_Next(batch, &position, NULL, &first)) first = NULL;
+    if (class_of(batch) == routine->dict_class) PyDict_Next(batch, &position, NULL, &first);
     void *impl = first ? impl_of(routine, first) : NULL;
     struct tensor_end *end = end_of(routine, impl);
     if (!end || end->dimensions < 1 || end->dimensions > INLINE_DIMENSIONS) return 0;

@@ -1,6 +1,7 @@
 """The binding of routine.c. The probes keep their counts here too, so that both sides see the same."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,6 +43,7 @@ class Routine(ctypes.Structure):
         ("loss_keys", _u64),
         ("loss_count", _i64),
         ("losses", ctypes.c_double * LOSSES),
+        *((name, _address) for name in ("run_backward", "look_at_pass", "counts_if", "true_object")),
         ("iterator", _address),
         ("thread", _u64),
         *((name, _i64) for name in ("batches_until", "must_train", "moves_at_batch", "asked", "longest_wait")),
@@ -63,6 +65,22 @@ class Routine(ctypes.Structure):
     def noter(self, what: str) -> Noter:
         """Of an "update", a "pass", a "request" or a "batch". Whoever keeps it must keep this object too."""
         return library.builtin(f"note_{what}", self._memory) if _C_CAN_NOTE else never
+
+    def stand_in(self, run_backward: Any, counts_if: str, look: Callable[[Any], object]) -> Any:
+        """A builtin that notes the loss, or else calls `look`, and then runs the pass. None if there can be none.
+
+        It may outlive this object, so `stop_looking` must be called first.
+        """
+        if not _C_CAN_NOTE or not hasattr(library.process, "PyObject_Vectorcall"):
+            return None
+        self._look, counts_if = look, sys.intern(counts_if)
+        library.keep_for_ever((run_backward, counts_if))
+        self.run_backward, self.look_at_pass = id(run_backward), id(look)
+        self.counts_if, self.true_object = id(counts_if), id(True)
+        return library.builtin_like(run_backward, "run_backward", self._memory)
+
+    def stop_looking(self) -> None:
+        self.look_at_pass = 0
 
     def use(self, layout: Layout) -> None:
         self.tensor_class, self.impl_at, self.end_at, self.storage_at, self.data_at = layout

@@ -5,18 +5,19 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
 from otel_torch._base.patch import Function, Patches, drop_own_frame
 from otel_torch._native import variables
-from otel_torch._native.routine import Noter, never
+from otel_torch._native.routine import Routine, never
 from otel_torch._torch import frames, values
 from otel_torch._torch.frames import Line
 from otel_torch._torch.invisible import hide
 
+_COUNTS_IF = "accumulate_grad"
 MAX_NODES = 100_000
 NEAR_THE_LOSS = 64
 VALUES_READ = 4096
@@ -44,15 +45,21 @@ class Origin(NamedTuple):
     input: str | None = None  # The variable, if a NaN came in with the data.
 
 
-def before_each(patches: Patches, look: Callable[[Any], object], note: Noter = never) -> None:
-    """`note` gets the first tensor of each `backward`, and then `look` does, unless that has given a true value.
+def before_each(patches: Patches, look: Callable[[Any], object], routine: Routine | None = None) -> None:
+    """`look` gets the first tensor of each `backward`, unless C has noted it in `routine`.
 
     `autograd.grad` goes the same way, and does not count.
     """
+    original = torch.autograd._engine_run_backward
+    if routine and type(original) is FunctionType and (stand_in := routine.stand_in(original, _COUNTS_IF, look)):
+        patches.on_undo(routine.stop_looking)
+        patches.replace(torch.autograd, "_engine_run_backward", stand_in)
+        return
+    note = routine.noter("pass") if routine else never
 
     def wrap(original: Function) -> Function:
         def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
-            if kwargs.get("accumulate_grad") and args and args[0] and not note(args[0][0]):
+            if kwargs.get(_COUNTS_IF) and args and args[0] and not note(args[0][0]):
                 look(args[0][0])
             try:
                 return original(*args, **kwargs)

@@ -35,7 +35,7 @@ class LearningProbe(Probe, TrainingListener, Describer, Summarizer, MetricSource
         self._next_look, self._has_gradients = 2, False
         self._routine = self.hub.routine
         self._look_at_pass, self._look_at_batch = self.guard(self._backward_begins), self.guard(self._batch_fetched)
-        backward.before_each(self.patches, hide(self._before_backward), self._routine.noter("pass"))
+        backward.before_each(self.patches, hide(self._before_backward), self._routine)
         models.when_replicated(self.patches, hide(self.guard(self._add_replica)))
         self.hub.activity.after_batch = self._after_batch
         self.patches.on_undo(lambda: setattr(self.hub.activity, "after_batch", None))
