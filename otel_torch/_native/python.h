@@ -23,6 +23,7 @@ extern void Py_IncRef(Object *), PyErr_Restore(Object *, Object *, Object *);
 extern int PyList_SetSlice(Object *, ssize_t, ssize_t, Object *);
 extern Object *PyObject_Vectorcall(Object *, Object *const *, size_t, Object *) __attribute__((weak)); /* From 3.11. */
 extern Object *PyObject_CallFunctionObjArgs(Object *, ...);
+extern Object *PyBytes_FromStringAndSize(const char *, ssize_t);
 extern long PyLong_AsLong(Object *);
 extern double PyFloat_AsDouble(Object *);
 extern char *PyByteArray_AsString(Object *);

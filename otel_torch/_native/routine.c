@@ -1,4 +1,4 @@
-/* The update, the backward pass and the batch of a routine step, which is one just like the step before.
+/* The update, backward pass, batch and collectives of a routine step, which is one just like the step before.
  *
  * The model pushes the hooks out of the processor's caches, so each page of memory that they touch costs time. These
  * functions only note what has happened. Python has looked at an earlier step, and has said for how long that will do.
@@ -10,7 +10,7 @@
 #include <pthread.h>
 #include <time.h>
 
-enum { LOSSES = 16, FLOAT = 6, DOUBLE = 7, INLINE_DIMENSIONS = 5, BYTES_HEADER = 32 };
+enum { LOSSES = 16, FLOAT = 6, DOUBLE = 7, INLINE_DIMENSIONS = 5, BYTES_HEADER = 32, VALUE_IN_PYBIND11 = 16 };
 
 /* The last fields of c10's TensorImpl. _torch/layout.py has checked each of them. */
 struct tensor_end {
@@ -20,11 +20,20 @@ struct tensor_end {
     uint64_t dispatch_keys;
 };
 
+/* The first fields of what c10d gives to a hook before a collective. The same file has checked these. */
+struct hook_arguments {
+    uint8_t operation, is_async;
+    struct {
+        void **begin, **end, **room;
+    } inputs, outputs;
+};
+
 /* Mirrored in routine.py. Times are nanoseconds since the epoch. A pointer that is only compared holds nothing. */
 struct routine {
     /* Where things are in a tensor. `tensor_class` is NULL until that is known. */
     void *tensor_class;
     int64_t impl_at, end_at, storage_at, data_at;
+    void *arguments_class; /* The same for those arguments. */
 
     int64_t moves; /* Backward passes and updates. */
 
@@ -186,4 +195,23 @@ BUILTIN(note_batch) {
     routine->untrained += routine->batch_size;
     if (PyDict_DelItem(routine->loading, routine->thread_key)) PyErr_Clear();
     return answer(1);
+}
+
+/* Takes a hook's arguments. Gives bytes that are equal for collectives of one kind, with tensors of the same sizes. */
+BUILTIN(note_kind) {
+    struct routine *routine = routine_in(bound);
+    if (class_of(arguments[0]) != routine->arguments_class) return answer(0);
+    struct hook_arguments *given = pointer_at(arguments[0], VALUE_IN_PYBIND11);
+    int has_inputs = given->inputs.begin != given->inputs.end;
+    void **first = has_inputs ? given->inputs.begin : given->outputs.begin;
+    void **last = has_inputs ? given->inputs.end : given->outputs.end;
+    struct tensor_end *end = first < last ? end_of(routine, *first) : &(struct tensor_end){0};
+    if (end->dimensions > INLINE_DIMENSIONS) return answer(0);
+    int64_t kind[5 + INLINE_DIMENSIONS] = {given->operation, given->is_async, end->type, (int64_t)end->dimensions};
+    for (uint64_t i = 0; i < end->dimensions; i++) kind[5 + i] = end->sizes[i];
+    for (void **each = first; each < last; each++) {
+        if (end_of(routine, *each)->type != end->type) return answer(0);
+        kind[4] += end_of(routine, *each)->items;
+    }
+    return PyBytes_FromStringAndSize((char *)kind, sizeof kind);
 }

@@ -17,7 +17,7 @@ _C_CAN_NOTE = bool(THREAD_ID_AT) and _CONTENT_AT == 32
 
 _i64, _u64, _address, _object = ctypes.c_int64, ctypes.c_uint64, ctypes.c_void_p, ctypes.py_object
 
-Noter = Callable[[Any], int]  # Gives 0 if this is for Python to look at.
+Noter = Callable[[Any], object]  # Gives 0 if this is for Python to look at.
 
 
 class Layout(NamedTuple):
@@ -33,7 +33,9 @@ class Layout(NamedTuple):
 class Routine(ctypes.Structure):
     _fields_ = (
         ("tensor_class", _address),
-        *((name, _i64) for name in ("impl_at", "end_at", "storage_at", "data_at", "moves")),
+        *((name, _i64) for name in ("impl_at", "end_at", "storage_at", "data_at")),
+        ("arguments_class", _address),
+        ("moves", _i64),
         ("optimizer", _address),
         ("trainer", _u64),
         *((name, _i64) for name in ("updates_from", "updates_until")),
@@ -63,7 +65,7 @@ class Routine(ctypes.Structure):
         return routine
 
     def noter(self, what: str) -> Noter:
-        """Of an "update", a "pass", a "request" or a "batch". Whoever keeps it must keep this object too."""
+        """`what` is update, pass, request, batch or kind. Whoever keeps it must keep this object too."""
         return library.builtin(f"note_{what}", self._memory) if _C_CAN_NOTE else never
 
     def stand_in(self, run_backward: Any, counts_if: str, look: Callable[[Any], object]) -> Any:

@@ -50,7 +50,7 @@ PROBES = (
     ),
     ProbeSpec(
         "collectives",
-        "_probes.collectives.CollectiveProbe",
+        "_probes.collectives.probe.CollectiveProbe",
         "collective and p2p operations",
         "collectives are not shown",
         needs=("process_groups",),

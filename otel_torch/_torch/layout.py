@@ -19,6 +19,8 @@ from otel_torch._torch import values
 _END = struct.Struct("Q5q5qqqH6xQ")
 _TYPES = {torch.uint8: 0, torch.int32: 3, torch.int64: 4, torch.float16: 5, torch.float32: 6, torch.float64: 7}
 _TYPES[torch.bfloat16] = 15
+# As `hook_arguments` there, and then the root and the id.
+_ARGUMENTS, _VALUE_AT = struct.Struct("B?QQ8xQQ8xqq"), 16
 _WORDS_OF_AN_OBJECT, _WORDS_OF_AN_IMPL, _WORDS_OF_A_STORAGE = 5, 26, 6
 
 
@@ -29,6 +31,22 @@ def learn(routine: Routine, tensor: Any) -> bool:
             if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested and (found := _of(tensor)):
                 routine.use(found)
     return bool(routine.tensor_class)
+
+
+def learn_hook_arguments(routine: Routine, given: Any) -> None:
+    """From those of a collective. No pointer is followed before all that lies around it has been found right."""
+    inputs, outputs = given.input_tensors, given.output_tensors
+    if routine.arguments_class or not inputs or not learn(routine, inputs[0]):
+        return
+    is_pybind11s = type(type(given)).__name__ == "pybind11_type" and type(given).__basicsize__ > _VALUE_AT
+    if not is_pybind11s or not (start := ctypes.c_uint64.from_address(id(given) + _VALUE_AT).value):
+        return
+    operation, is_async, first, last, begin, end, *rest = _ARGUMENTS.unpack(ctypes.string_at(start, _ARGUMENTS.size))
+    found = (operation, is_async, last - first, end - begin, *rest)
+    expected = (given.name.value, given.async_op, 8 * len(inputs), 8 * len(outputs), given.root, given.op_id)
+    with values.unobserved():
+        if found == expected and ctypes.c_uint64.from_address(first).value == inputs[0]._cdata:
+            routine.arguments_class = id(type(given))
 
 
 def dispatch_keys(tensor: Any) -> int:

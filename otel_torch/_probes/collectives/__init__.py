@@ -1,0 +1,1 @@
+"""Collectives, as the hooks of their process groups see them."""
