@@ -79,6 +79,7 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         fail_on=frozenset(arguments.fail_on),
         accept=arguments.accept,
         stacks=arguments.stacks,
+        perfetto=arguments.perfetto,
     )
     if arguments.name == "report":
         return report(arguments.paths, output, job_id=arguments.job)
@@ -168,6 +169,13 @@ def _parser() -> argparse.ArgumentParser:
         )
         each.add_argument("--accept", type=Path, metavar="FILE", help="a list of known findings, which fail no gate")
         each.add_argument("--stacks", type=Path, metavar="FILE", help="also write the sampled stacks, for speedscope")
+        each.add_argument(
+            "--perfetto",
+            type=Path,
+            metavar="FILE",
+            help="also write the timeline as a JSON trace that Perfetto opens: each rank's spans, the findings, and "
+            "counters for step duration, memory and loss",
+        )
     status.add_argument("folder", type=Path, metavar="DIR", help="the job's OTEL_TORCH_DIR")
     status.add_argument("--watch", action="store_true", help="show it again each second, until Ctrl-C")
     for name in ("before", "after"):

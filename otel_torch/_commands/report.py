@@ -18,10 +18,11 @@ from otel_torch._commands import FAILED, CommandError
 from otel_torch._report import accepted, gate
 from otel_torch._report.read import files, recording
 from otel_torch._report.result import Diagnosis, diagnose
-from otel_torch._report.show import html, stacks, terminal
+from otel_torch._report.show import html, perfetto, stacks, terminal
 from otel_torch._schema import names
 
 _TELEMETRY = (".jsonl", ".gz", names.STATUS_SUFFIX, names.HELD_SUFFIX, names.EXIT_SUFFIX)
+_EXAMPLES = {"--html": "report.html", "--stacks": "stacks.txt", "--perfetto": "trace.json"}
 
 
 @dataclass(frozen=True)
@@ -32,19 +33,22 @@ class Output:
     fail_on: frozenset[str]  # Kinds, or "any".
     accept: Path | None = None
     stacks: Path | None = None
+    perfetto: Path | None = None
 
     def check(self) -> None:
         """Refuses now what would otherwise fail after a long run or read."""
-        check_output(self.html, "--html")
-        check_output(self.stacks, "--stacks")
+        flags: dict[Path, str] = {}
+        for flag, path in (("--html", self.html), ("--stacks", self.stacks), ("--perfetto", self.perfetto)):
+            check_output(path, flag)
+            if path is not None and flags.setdefault(path.absolute(), flag) != flag:
+                raise CommandError(f"{flags[path.absolute()]} and {flag} cannot both write {path}")
         if self.accept is not None:
             accepted.read(self.accept)
 
 
 def check_output(path: Path | None, flag: str) -> None:
     if path is not None and (path.is_dir() or path.name.endswith(_TELEMETRY)):
-        example = "report.html" if flag == "--html" else "stacks.txt"
-        raise CommandError(f"{flag} needs the name of the file to write, such as {example}, not {path}")
+        raise CommandError(f"{flag} needs the name of the file to write, such as {_EXAMPLES[flag]}, not {path}")
 
 
 def read(paths: Sequence[Path], job_id: str | None = None) -> recording.Recording:
@@ -75,6 +79,9 @@ def report(paths: Sequence[Path], output: Output, warnings: Sequence[str] = (), 
     finally:  # A closed pipe does not cost the files.
         if output.html is not None:
             write_page(output.html, html.render(recorded, diagnosis))
+        if output.perfetto is not None:
+            _write(output.perfetto, perfetto.trace(recorded, diagnosis))
+            terminal.say(f"wrote {output.perfetto}, which opens in Perfetto (https://ui.perfetto.dev)")
         if output.stacks is not None:
             _write_stacks(output.stacks, recorded)
     return _gate(diagnosis, output, gate.lost_events(recorded))

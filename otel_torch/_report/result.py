@@ -12,7 +12,7 @@ from otel_torch._base.wording import counted, duration
 from otel_torch._diagnosis.catalog import findings_of, is_only_costly, rank_of
 from otel_torch._diagnosis.finding import Finding
 from otel_torch._diagnosis.model.job import Job
-from otel_torch._report import watched
+from otel_torch._report import attempts, watched
 from otel_torch._report.overview import overview
 from otel_torch._report.read.recording import Recording
 from otel_torch._schema import names, probes
@@ -78,6 +78,9 @@ def diagnose(recording: Recording) -> Diagnosis:
         figures.append(overview(job, found))
         prefix = f"job {job.id}, attempt {job.attempt}: " if len(recording.jobs) > 1 else ""
         warnings += (wording.sentence(prefix + gap) for gap in _gaps(job))
+    for group in attempts.grouped(recording.jobs):
+        if group.jobs[1:]:
+            figures[group.indexes[-1]]["all_attempts"] = group.figures(figures, findings)
     findings.sort(key=rank_of)
     return Diagnosis(
         findings=tuple(findings),

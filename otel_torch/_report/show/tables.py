@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from otel_torch._base.wording import counted, duration, size
 from otel_torch._diagnosis.finding import Finding
-from otel_torch._schema.names import short_wait_name
+from otel_torch._schema.names import is_a_wait, short_wait_name
 
+_MOST_RANKS_IN_ORDER = 16
 # The label and the format of each figure.
 OF_TRAINING = {
     "loss": ("loss at the end", "{:.4g}".format),
@@ -67,10 +68,22 @@ def tables(job: dict[str, Any]) -> Iterator[TextTable]:
         yield TextTable(f"Compiles{_on_rank(job['compile'])}", (), list(_compile(job["compile"])))
     if len(job["ranks"]) > 1:
         header = ("rank", "steps", "mean step", "input", "compile", "gc", "collectives")
-        yield TextTable("Ranks", header, [_rank(rank) for rank in _least_waiting_first(job["ranks"])])
-    for title, key in (("Durations", "durations"), ("Wait counters", "wait_counters")):
-        if job[key]:
-            yield TextTable(title, ("name", "count", "total", "p50", "p99", "max"), [_figures(row) for row in job[key]])
+        title = "Ranks" if len(job["ranks"]) <= _MOST_RANKS_IN_ORDER else "Ranks, those that wait least first"
+        yield TextTable(title, header, [_rank(rank) for rank in _least_waiting_first(job["ranks"])])
+    for title, timed in timings(job):
+        yield TextTable(title, ("name", "count", "total", "p50", "p99", "max"), [_figures(row) for row in timed])
+
+
+def timings(job: dict[str, Any]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """The histograms in titled groups, with the largest total first in each."""
+    counters = job["wait_counters"]
+    for title, rows in (
+        ("Durations", job["durations"]),
+        ("Wait counters", [row for row in counters if is_a_wait(row["name"])]),
+        ("Counters that time a compile or stay open", [row for row in counters if not is_a_wait(row["name"])]),
+    ):
+        if rows:
+            yield title, sorted(rows, key=lambda row: -row["total"])
 
 
 def _line(line: dict[str, Any]) -> tuple[str, ...]:
@@ -94,7 +107,7 @@ def _on_rank(section: dict[str, Any]) -> str:
 
 def _stall(stall: dict[str, Any]) -> tuple[str, ...]:
     state = "expected" if stall["expected"] else "recovered" if stall["recovered"] else "no recovery seen"
-    return f"{stall['kind']}, {duration(stall['seconds'])}", f"{stall['summary']} ({state})"
+    return f"{stall['kind'].replace('_', ' ')}, {duration(stall['seconds'])}", f"{stall['summary']} ({state})"
 
 
 def _compile(figures: dict[str, Any]) -> Iterator[tuple[str, ...]]:
@@ -115,7 +128,7 @@ def _compile(figures: dict[str, Any]) -> Iterator[tuple[str, ...]]:
 
 def _least_waiting_first(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """In a long list the ranks that hold up the others come first, where a cut-off table still shows them."""
-    if len(ranks) <= 16:
+    if len(ranks) <= _MOST_RANKS_IN_ORDER:
         return ranks
     return sorted(ranks, key=lambda r: (r["collectives"] or 0) - r["input"] - r["compile"] - r["gc"])
 

@@ -16,6 +16,7 @@ from rich.text import Text
 from otel_torch._base.wording import duration, plain
 from otel_torch._diagnosis.finding import Finding
 from otel_torch._diagnosis.model.ledger import OVERHEAD
+from otel_torch._report.attempts import BETWEEN_ATTEMPTS, LOST_WORK
 from otel_torch._report.result import Diagnosis
 from otel_torch._report.show import tables
 from otel_torch._schema.names import Use
@@ -36,6 +37,8 @@ _USES = {
     Use.STALL: ("!", "red"),
     Use.SLOW_STEPS: ("~", "bright_red"),
     Use.OTHER: (".", "dim"),
+    LOST_WORK: ("x", "bright_yellow"),
+    BETWEEN_ATTEMPTS: ("r", "bright_blue"),
 }
 
 
@@ -89,6 +92,10 @@ def show(diagnosis: Diagnosis, out: Console, everything: bool = False) -> None:
         _ledger(out, job)
         for table in tables.tables(job):
             show_table(out, table, None if everything else MAX_ROWS)
+        if whole := job.get("all_attempts"):
+            heading = f"job {job['id']}, all {whole['attempts']:,} attempts, {duration(whole['seconds'])}"
+            out.print(Text("\n" + plain(f"{job['service']}, {heading}"), "bold underline"))
+            _ledger(out, whole)
     _left_out(out, len(diagnosis.jobs) - len(jobs), "jobs, which began earlier")
 
 

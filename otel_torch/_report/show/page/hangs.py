@@ -2,34 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from otel_torch._base import wording
 from otel_torch._diagnosis.model.stalls import Stall
 from otel_torch._report.show import tables
 from otel_torch._report.show.page import palette
-from otel_torch._report.show.page.lanes import Lanes
+from otel_torch._report.show.timeline.attempt import Attempt
+from otel_torch._report.show.timeline.marks import stall_extent
 from otel_torch._schema import names
 
 
-def hangs(stalls: Iterable[Stall], lanes: Lanes) -> Iterator[dict[str, Any]]:
-    for stall in stalls:
-        span, reporter = stall.span, stall.reporter
-        end = span.start + round(stall.seconds * 1e9)
-        # The span ends with the verdict, but the job stayed stuck.
-        if span.error and not stall.recovered and span in reporter.stalls[-1:]:
-            end = max(end, reporter.end)
-        waiters = sorted(set(stall.waiters).difference(stall.culprits))
-        yield {
-            "span": span.span_id,
-            "start": lanes.micros(reporter, span.start),
-            "end": lanes.micros(reporter, end),
-            "recovered": stall.recovered,
-            "notice": not span.error,
-            "waiters": _waiters(stall, waiters) if waiters else None,
-            "culprits": _culprits(stall, waiters) if stall.culprits or not waiters else None,
-        }
+def hang(attempt: Attempt, stall: Stall) -> dict[str, Any]:
+    start, end = stall_extent(attempt, stall)
+    waiters = _only_waiting(stall)
+    return {
+        "start": start,
+        "end": end,
+        "recovered": stall.recovered,
+        "notice": not stall.span.error,
+        "waiters": _waiters(stall, waiters) if waiters else None,
+        "culprits": _culprits(stall, waiters) if stall.culprits or not waiters else None,
+    }
+
+
+def styles(stall: Stall) -> Iterator[palette.Style]:
+    """Those of its bars."""
+    if waiters := _only_waiting(stall):
+        yield palette.WAITING
+    if stall.culprits or not waiters:
+        yield _style_of_culprits(stall)
+
+
+def _only_waiting(stall: Stall) -> list[int]:
+    return sorted(set(stall.waiters).difference(stall.culprits))
+
+
+def _style_of_culprits(stall: Stall) -> palette.Style:
+    return palette.ERROR if stall.span.error else palette.NOTICE
 
 
 def _waiters(stall: Stall, waiters: list[int]) -> dict[str, Any]:
@@ -42,7 +53,7 @@ def _waiters(stall: Stall, waiters: list[int]) -> dict[str, Any]:
         "verb": ("waits" if len(waiters) == 1 else "wait") + (" for" if stall.culprits else ""),
         "where": " ".join(filter(None, where)),
         "label": f"waits for {wording.ranks(stall.culprits)}" if stall.culprits else f"waits {where[0]}".strip(),
-        "colour": palette.WAITING,
+        "colour": palette.WAITING.colour,
     }
 
 
@@ -63,7 +74,7 @@ def _culprits(stall: Stall, waiters: list[int]) -> dict[str, Any]:
         # The span has the place of the first culprit only.
         "where": f"rank {stall.culprits[0]} is {where}" if where and len(stall.culprits) > 1 else where,
         "label": f"holds up {wording.ranks(waiters)}" if waiters else state,
-        "colour": palette.ERROR if stall.span.error else palette.NOTICE,
+        "colour": _style_of_culprits(stall).colour,
     }
 
 

@@ -1,55 +1,72 @@
-"""The colour and the row of each category of span, and the colours of stalls and of a job's uses of time."""
+"""The colour, the name and the row of each kind of bar, and the colours of a job's uses of time.
+
+A colour means the same wherever it is on the page, so a use of time has the colour of the spans that it is spent in.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from otel_torch._report.attempts import BETWEEN_ATTEMPTS, LOST_WORK
+from otel_torch._report.show.timeline.bars import EXIT, SLOW_STEP, SUMMED_STEPS, VICTIM
+
 
 class Style(NamedTuple):
     colour: str  # Light enough for dark text, in both colour schemes.
-    row: int  # Spans that overlap go in different rows of a lane. Rows that a job does not use take no room.
+    row: int  # Of a lane. Bars that overlap go in levels below it, and rows that a job does not use take no room.
+    name: str = ""  # In the legend, if that is not the kind's own.
 
 
-ERROR = "#f27a72"
-NOTICE = "#f0c060"
-WAITING = "#a9c9f5"
+ERROR = Style("#f27a72", 0, "failed or stuck")
+NOTICE = Style("#d9b38c", 0, "busy, while the job waits")
+WAITING = Style("#b4cdf7", 0, "waits in a stall")
 
-EXIT = "exit"
 DEFAULT = Style("#cccccc", 2)
-CATEGORIES = {
+PHASES = 3  # The row below the compiles. It has as many levels as phases nest.
+KINDS = {
     "startup": Style("#b9c2d0", 1),
-    "step": Style("#a5b4cb", 1),
-    "setup": Style("#7fcfc0", 2),
-    "dataloader": Style("#7cc98a", 2),
-    "compile": Style("#f5a951", 2),
-    "checkpoint": Style("#e3a3d3", 2),
-    "device": Style("#8fc7b0", 4),
-    "workers": Style("#a8d8a0", 3),
-    "wait": Style("#bfa0f0", 2),
-    EXIT: Style("#8f9bb0", 2),
-    "collective": Style("#78b0f2", 3),
-    "graph_break": Style("#d6409f", 3),
-    "gc": Style("#d9c84f", 3),
-    "stall": Style(ERROR, 0),
-    "learning": Style("#f0a8c8", 3),
-    "recovered": Style("#f7c1bd", 3),
-    "phase": Style("#f8d3a0", 5),  # Phases nest, so they go last and take the rows below this one too.
+    "step": Style("#6cc5a4", 1),
+    SLOW_STEP: Style("#f4d03f", 1),
+    SUMMED_STEPS: Style("#c5e6d9", 1, "steps without spans"),
+    "setup": Style("#dde2ea", 2, "imports and set-up"),
+    "dataloader": Style("#66c2e8", 2, "input"),
+    "workers": Style("#bfe6f5", 4, "loader's workers"),
+    "compile": Style("#f5a04a", 2),
+    "phase": Style("#f9d5ab", PHASES, "phase of a compile"),
+    "graph_break": Style("#e56bb0", 4),
+    "checkpoint": Style("#e8b3dc", 2),
+    "device": Style("#a9d46f", 5, "step on the GPU"),
+    "wait": Style("#d8c8f7", 4, "slow wait"),
+    "collective": Style("#86a5f0", 4),
+    "gc": Style("#c4bd8b", 4, "garbage collection"),
+    "learning": Style("#f0a0b8", 5, "not learning"),
+    "stall": ERROR,
+    "recovered": Style("#e8c9c0", 5, "stalled, then recovered"),
+    EXIT: Style("#8f9bb0", 6),
+    VICTIM: Style("#f9c4c0", 6, "taken down by another rank"),
 }
-# Bookkeeping: these spans cover time in which the job did other things.
-NOT_DRAWN = frozenset({"profile", "status", "finding"})
 
 USES = {
-    "productive": "#5fbf9f",
-    "overhead": "#c9a6ef",
-    "startup": CATEGORIES["startup"].colour,
-    "compile": CATEGORIES["compile"].colour,
-    "input": WAITING,
-    "checkpoint": CATEGORIES["checkpoint"].colour,
-    "stall": ERROR,
-    "slow_steps": "#d9c84f",
+    "productive": KINDS["step"].colour,
+    "overhead": "#b08ef0",
+    "startup": KINDS["startup"].colour,
+    "compile": KINDS["compile"].colour,
+    "input": KINDS["dataloader"].colour,
+    "checkpoint": KINDS["checkpoint"].colour,
+    "stall": ERROR.colour,
+    "slow_steps": KINDS[SLOW_STEP].colour,
     "other": "#dcd5c8",
+    LOST_WORK: "#b98f7d",
+    BETWEEN_ATTEMPTS: "#9a93b3",
 }
 
 
-def of(category: str) -> Style:
-    return CATEGORIES.get(category, DEFAULT)
+def of(kind: str, is_error: bool = False) -> Style:
+    style = KINDS.get(kind, DEFAULT)
+    if is_error and kind != VICTIM:
+        return ERROR._replace(row=style.row)
+    return style._replace(name=style.name or kind.replace("_", " "))
+
+
+def of_use(use: str) -> str:
+    return USES.get(use, DEFAULT.colour)

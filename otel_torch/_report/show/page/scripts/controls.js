@@ -2,6 +2,7 @@
 import { scrollToDetails } from "./details.js";
 import { $ } from "./dom.js";
 import { barAt, pixelsPerSecond, timeAt } from "./painter.js";
+import { listenToPinch } from "./pinch.js";
 import { duration } from "./wording.js";
 
 const DOUBLE_CLICK_MILLIS = 300;
@@ -26,23 +27,31 @@ export function listen(timeline) {
     ["ArrowLeft", () => timeline.view.pan(-0.2)],
     ["ArrowRight", () => timeline.view.pan(0.2)],
   ]));
+  $("rank").addEventListener("keydown", ({ key }) => key === "Enter" && $("lanes").focus());
   listenToPointer(timeline);
+  listenToPinch($("canvases"), (spread, before, now) => {
+    const { view } = timeline;
+    const { left } = $("lanes").getBoundingClientRect();
+    view.zoom(1 / spread, timeAt(view, before - left));
+    view.pan((before - now) / pixelsPerSecond(view) / (view.to - view.from));
+  });
+  listenToPinch($("strip"), (spread) => timeline.view.zoom(1 / spread));
   $("scroller").addEventListener("scroll", () => timeline.redraw());
   new ResizeObserver(() => timeline.redraw()).observe($("scroller"));
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => timeline.redraw());
 }
 
-// Keys work wherever the focus is, but for those that the browser or the focused control has a use for.
+// Keys work wherever the focus is, but for the browser's and those that edit a number. The list of jobs keeps ↑ and ↓.
 function isTaken({ key, target, ctrlKey, metaKey, altKey }) {
   if (ctrlKey || metaKey || altKey) return true;
-  if (target.matches("input")) return !/^[a-z]$/.test(key);
-  return target.matches("select, .rows") && key.startsWith("Arrow");
+  return target.matches("input") && !/^[a-z]$/.test(key);
 }
 
 function listenToKeys(timeline, keys) {
   document.addEventListener("keydown", (event) => {
-    if (timeline.isEmpty || !keys.has(event.key) || isTaken(event)) return;
+    if (!keys.has(event.key) || isTaken(event)) return;
     event.preventDefault();
+    if (timeline.isEmpty) return;
     keys.get(event.key)();
     $("scroller").scrollIntoView({ block: "nearest" });
   });
@@ -55,7 +64,8 @@ function listenToPointer(timeline) {
   let scrolling = null;
   canvas.addEventListener("pointerdown", (event) => {
     clearTimeout(scrolling);
-    if (event.button !== 0) return;
+    drag = null;
+    if (event.button !== 0 || !event.isPrimary) return;  // A second finger makes it a pinch.
     drag = { x: event.clientX, from: timeline.view.from, to: timeline.view.to, moved: false };
     canvas.setPointerCapture(event.pointerId);
   });

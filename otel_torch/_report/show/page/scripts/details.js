@@ -1,5 +1,6 @@
 // The panel beside the timeline, which describes the selected span.
-import { $, copyButton, element } from "./dom.js";
+import { data } from "./data.js";
+import { $, copyButton, element, prose } from "./dom.js";
 import { attributesOf } from "./layout.js";
 import { duration, timeOfDay } from "./wording.js";
 
@@ -8,11 +9,18 @@ export function showHint(text = "Click a span for its details, and double-click 
 }
 
 function attributeRow([key, value]) {
-  return element("div", "", element("dt", "", key), element("dd", "", value));
+  const { label = key, meaning = "", isProse } = Object.hasOwn(data.attributes, key) ? data.attributes[key] : {};
+  const name = element("dt", "", label);
+  name.title = meaning;
+  const text = element("dd", "", ...(isProse ? prose(value) : [value]));
+  return element("div", value.includes("\n") ? "lines" : "", name, text);
 }
 
 export function showDetails(span, layout) {
-  const where = span.lane.host ? `${span.lane.label} on ${span.lane.host}` : span.lane.label;
+  const attempt = layout.attemptIndexAt(span.start);
+  const host = span.lane.hosts[attempt];
+  const where = span.lane.label + (host ? ` on ${host}` : "")
+    + (layout.attempts.length > 1 ? `, ${layout.attempts[attempt].name}` : "");
   const length = duration(span.end - span.start);
   // A stall's span ends with the verdict, and is written by whichever rank gave it.
   const summary = layout.hangOf(span)

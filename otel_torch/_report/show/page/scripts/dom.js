@@ -14,6 +14,13 @@ export function styled(node, style) {
   return node;
 }
 
+export function shape(tag, attributes, ...children) {
+  const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+
 export function button(label, action) {
   const node = element("button", "", label);
   node.addEventListener("click", action);
@@ -35,20 +42,21 @@ export function copyButton(label, text) {
 }
 
 export function legendEntry(colour, text) {
-  return element("span", "", styled(element("i"), { background: colour }), text);
+  return element("span", "key", styled(element("i"), { background: colour }), text);
 }
 
+// What stands between two backticks is code.
 export function prose(text) {
-  return text.split("`").map((part, index) => (index % 2 ? element("code", "", part) : part));
+  return text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? element("code", "", part) : part));
 }
 
-// Shows the first `limit` items, and a button for the rest.
-export function fill(parent, items, limit, make, noun) {
+// Shows the first `limit` items, and at the end of `footer` a button for the rest.
+export function fill(parent, items, limit, make, noun, footer = parent) {
   parent.replaceChildren(...items.slice(0, limit).map(make));
   if (items.length <= limit) return;
-  const more = button(`Show all ${items.length} ${noun}`, () => {
-    parent.replaceChildren();
-    for (const item of items) parent.append(make(item));
-  });
-  parent.append(element("p", "", more));
+  const more = element("p", "more", button(`Show all ${items.length.toLocaleString("en")} ${noun}`, () => {
+    more.remove();
+    for (const item of items.slice(limit)) parent.append(make(item));
+  }));
+  footer.append(more);
 }

@@ -6,16 +6,20 @@ import { duration, words } from "./wording.js";
 const SHOWN_FINDINGS = 5;
 
 // What a crash costs is the job, whatever its seconds say.
-function costOf({ fatal, kind, cause, seconds, excuse }) {
+function costOf(finding) {
+  const { fatal, kind, cause, seconds, excuse } = finding;
   const [large, small] = fatal ? [kind, cause ?? ""] : [duration(seconds), kind];
-  return element("div", "",
+  return element("div", "side",
+    element("span", "number", `${data.findings.indexOf(finding) + 1}`),
     element("div", "cost", words(large)),
     element("div", "small", words(small)),
     excuse && element("div", "small tag", excuse));
 }
 
 function evidenceOf({ evidence, fatal }) {
-  const node = element("details", "", element("summary", "small", "Evidence"), element("pre", "", evidence));
+  // A traceback is the job's own text, to the letter.
+  const text = element("pre", "", ...(/^ *File "/m.test(evidence) ? [evidence] : prose(evidence)));
+  const node = element("details", "", element("summary", "small", "Evidence"), text);
   node.open = fatal;
   return node;
 }
@@ -23,12 +27,14 @@ function evidenceOf({ evidence, fatal }) {
 function findingCard(finding, follow) {
   const { summary, place, blame, advice, command, evidence, excuse } = finding;
   const job = data.jobs[finding.jobIndex];
-  const leadsSomewhere = finding.span || (finding.rank !== undefined && !job.timeline.whyEmpty);
+  const leadsSomewhere = !job.timeline.whyEmpty && (finding.span || finding.view || finding.rank !== undefined);
+  const attempt = job.attempts.length > 1 && job.attempts[finding.attemptIndex].name;
+  const whose = [data.jobs.length > 1 && job.name, attempt].filter(Boolean).join(", ");
   return element("li", excuse ? "excused" : "",
     costOf(finding),
     element("div", "",
       element("h3", "", ...prose(summary)),
-      data.jobs.length > 1 && element("p", "small", job.heading),
+      whose && element("p", "small", whose),
       place && element("p", "place", place),
       blame && element("p", "", element("strong", "", blame)),
       element("p", "", ...prose(advice)),

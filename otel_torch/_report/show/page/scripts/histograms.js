@@ -3,7 +3,7 @@ import { data } from "./data.js";
 import { $, element, fill, styled } from "./dom.js";
 import { duration } from "./wording.js";
 
-const SHOWN_HISTOGRAMS = 10;
+const SHOWN_HISTOGRAMS = 8;
 const MOST_TICKS = 4;
 
 // The edges of the buckets to draw: those in use, and an empty one or two on each side.
@@ -60,7 +60,14 @@ function histogram({ name, count, total, p50, max, buckets }) {
       element("div", "ticks small", ...ticksOf(edges))));
 }
 
-export function showHistograms(histograms) {
-  fill($("histograms"), histograms, SHOWN_HISTOGRAMS, histogram, "histograms");
-  $("distributions").hidden = !histograms.length;
+function group({ title, rows }) {
+  const grid = element("div", "histograms");
+  const node = element("div", "", element("h3", "", title), grid);
+  fill(grid, rows, SHOWN_HISTOGRAMS, histogram, "histograms", node);
+  return node;
+}
+
+export function showHistograms(groups) {
+  $("histograms").replaceChildren(...groups.map(group));
+  $("distributions").hidden = !groups.length;
 }

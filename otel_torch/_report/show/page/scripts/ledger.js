@@ -2,11 +2,12 @@
 import { $, element, legendEntry, styled } from "./dom.js";
 import { duration, percent, timeOfDay, words } from "./wording.js";
 
-export function showLedger({ outcome, goodput, ledger, startMillis }) {
+export function showLedger({ outcome, goodput, ledger, startMillis, attempts }) {
+  const ofAll = attempts.length > 1 ? `, over ${attempts.length} attempts` : "";
   const facts = [
     outcome && element("span", "", "Outcome ", element("b", `outcome ${outcome}`, outcome)),
     goodput !== null && element("span", "", "Goodput ", element("b", "", percent(goodput)),
-      element("span", "small", " of the time was productive")),
+      element("span", "small", ` of the time was productive${ofAll}`)),
     element("span", "", `Began ${timeOfDay.dated(startMillis)}`),
   ];
   $("facts").replaceChildren(...facts.filter(Boolean));

@@ -1,11 +1,11 @@
 // Draws a view on the two canvases, and says what lies under the pointer.
 import { $ } from "./dom.js";
+import { tickLabel, tickSize, ticksBetween } from "./ticks.js";
 import { timeOfDay } from "./wording.js";
 
 const GUTTER = 76;
 const TICK_SPACING = 100;
 const INK_ON_BARS = "#1b2230";
-const CLOCK_TICKS = [15, 30, 60, 120, 300, 600, 900, 1800, 3600];
 
 export function pixelsPerSecond(view) {
   return Math.max(1, $("scroller").clientWidth - GUTTER) / (view.to - view.from);
@@ -16,12 +16,12 @@ export function timeAt(view, x) {
 }
 
 export function barAt(view, x, canvasY) {
-  const { lanes, laneHeight, rowHeight, padding } = view.layout;
+  const { lanes, laneHeight, rowHeight } = view.layout;
   const y = canvasY + $("scroller").scrollTop;
-  const row = Math.floor(((y % laneHeight) - padding) / rowHeight);
   const scale = pixelsPerSecond(view);
   return lanes[Math.floor(y / laneHeight)]?.bars.findLast((bar) => {
-    if (bar.row !== row || !isVisible(view, bar)) return false;
+    const below = (y % laneHeight) - (view.layout.topOf(bar) ?? Infinity);
+    if (below < 0 || below >= rowHeight || !isVisible(view, bar)) return false;
     const [left, width] = extent(view, bar, scale);
     return x >= left - 2 && x <= left + width + 2;
   });
@@ -53,44 +53,43 @@ function surface(canvas, height) {
   pen.font = "11px system-ui, sans-serif";
   pen.textBaseline = "middle";
   const style = getComputedStyle(document.body);
-  const names = ["ink", "faint", "card", "stripe", "trouble"];
+  const names = ["ink", "faint", "card", "stripe", "line", "accent"];
   return [pen, Object.fromEntries(names.map((name) => [name, style.getPropertyValue(`--${name}`)]))];
 }
 
-// The round number of seconds between ticks, which is at least `least`.
-function tickSize(least) {
-  const decimal = (value) => {
-    const power = 10 ** Math.floor(Math.log10(value));
-    return [1, 2, 5, 10].map((multiple) => multiple * power).find((size) => size >= value);
-  };
-  if (least <= 10) return decimal(least);
-  return CLOCK_TICKS.find((size) => size >= least) ?? 3600 * decimal(least / 3600);
-}
-
-// Neighbouring ticks must differ, so this keeps more digits than a duration does.
-function tickLabel(seconds, tick) {
-  if (tick >= 3600) return `${seconds / 3600} h`;
-  if (tick >= 60) return `${seconds / 60} min`;
-  return `${seconds.toFixed(Math.max(0, -Math.floor(Math.log10(tick))))} s`;
-}
-
 function paintAxis(view) {
-  const [pen, theme] = surface($("axis"), 30);
+  const { attempts } = view.layout;
+  const top = attempts.length > 1 ? 18 : 0;
+  const [pen, theme] = surface($("axis"), top + 30);
   const scale = pixelsPerSecond(view);
   const tick = tickSize(TICK_SPACING / scale);
   const clock = tick < 1 ? timeOfDay.fineTick : timeOfDay.tick;
   pen.fillStyle = theme.faint;
-  pen.fillText("elapsed", 4, 9);
-  pen.fillText("time of day", 4, 22);
-  const first = Math.ceil(view.from / tick);
-  const count = Math.floor(view.to / tick) - first + 1;
-  for (let index = 0; index < count; index++) {
-    const seconds = (first + index) * tick;
+  pen.fillText("elapsed", 4, top + 9);
+  pen.fillText("time of day", 4, top + 22);
+  for (const seconds of ticksBetween(view.from, view.to, tick)) {
     const x = GUTTER + (seconds - view.from) * scale;
-    pen.fillRect(x, 3, 1, 27);
-    pen.fillText(tickLabel(seconds, tick), x + 4, 9);
-    pen.fillText(clock(view.layout.millisAt(seconds)), x + 4, 22);
+    const lines = [tickLabel(seconds, tick), clock(view.layout.millisAt(seconds))];
+    // A tick whose label would be cut off is left out.
+    if (lines.some((text) => x + 4 + pen.measureText(text).width > $("scroller").clientWidth)) continue;
+    pen.fillRect(x, top + 3, 1, 27);
+    lines.forEach((text, index) => pen.fillText(text, x + 4, top + 9 + 13 * index));
   }
+  for (const attempt of attempts.filter((each) => top && isVisible(view, each))) {
+    const [left, width] = extent(view, attempt, scale);
+    pen.fillStyle = theme.line;
+    pen.fillRect(left + 1, 0, width - 2, top - 2);
+    pen.fillStyle = theme.ink;
+    pen.fillText(fitted(pen, attempt.name, width - 8), left + 5, top / 2);
+  }
+}
+
+// As much of a text as fits.
+function fitted(pen, text, room) {
+  const { width } = pen.measureText(text);
+  if (width <= room) return text;
+  const letters = Math.floor((text.length * room) / width) - 2;
+  return letters >= 3 ? `${text.slice(0, letters)}…` : "";
 }
 
 // Only the lanes in view are drawn, so the cost does not grow with the number of ranks.
@@ -107,18 +106,54 @@ function paintLanes(view) {
     const marked = lane === view.markedLane;
     pen.fillStyle = lane.index % 2 ? theme.stripe : theme.card;
     pen.fillRect(0, top, clientWidth, laneHeight);
-    pen.fillStyle = marked ? theme.trouble : theme.ink;
+    pen.fillStyle = marked ? theme.accent : theme.ink;
     pen.fillText(marked ? `▸ ${lane.label}` : lane.label, 4, textY, GUTTER - 8);
     if (!lane.spans.length) {
       pen.fillStyle = theme.faint;
       pen.fillText("no spans from this process", GUTTER + 4, Math.max(textY, top + laneHeight - padding - 8));
     }
     for (const bar of lane.bars) {
-      if (isVisible(view, bar)) paintBar(pen, theme, view, bar, top + padding + bar.row * rowHeight, scale);
+      const y = isVisible(view, bar) ? view.layout.topOf(bar) : null;
+      if (y !== null) paintBar(pen, theme, view, bar, top + y, scale);
     }
   }
+  paintRestarts(pen, theme, view, scale);
   for (const hang of hangs) {
     if (hang.waiters && hang.culprits && isVisible(view, hang)) paintArrow(pen, theme, view, hang, scale);
+  }
+}
+
+// A dashed line where each attempt ended, and where the next began.
+function paintRestarts(pen, theme, view, scale) {
+  const { attempts, lanes, laneHeight } = view.layout;
+  Object.assign(pen, { strokeStyle: theme.faint, lineWidth: 1 });
+  pen.setLineDash([4, 3]);
+  attempts.slice(1).forEach((attempt, index) => {
+    for (const time of [attempts[index].end, attempt.start].filter((each) => each >= view.from && each <= view.to)) {
+      const x = Math.round(GUTTER + (time - view.from) * scale) + 0.5;
+      pen.beginPath();
+      pen.moveTo(x, 0);
+      pen.lineTo(x, lanes.length * laneHeight);
+      pen.stroke();
+    }
+  });
+  pen.setLineDash([]);
+}
+
+// A failure takes no time to speak of, and has a row to itself. So its label can stand beside it.
+function paintLabel(pen, theme, view, bar, left, width, y) {
+  const needed = bar.error && bar.row === view.layout.endingRow ? pen.measureText(bar.label).width : 0;
+  const isBeside = needed > width - 8 && needed > 0;
+  if (isBeside) {
+    const [before, after] = [left - GUTTER - 8, $("scroller").clientWidth - left - width - 8];
+    const isBefore = before >= needed || before > after;
+    const text = fitted(pen, bar.label, isBefore ? before : after);
+    pen.fillStyle = theme.ink;
+    pen.fillText(text, isBefore ? left - 5 - pen.measureText(text).width : left + width + 5, y);
+  } else if (width > 30) {
+    const text = fitted(pen, bar.label, width - 8);
+    pen.fillStyle = INK_ON_BARS;
+    if (text) pen.fillText(text, left + 4, y);
   }
 }
 
@@ -127,12 +162,7 @@ function paintBar(pen, theme, view, bar, y, scale) {
   const height = view.layout.rowHeight - 1;
   pen.fillStyle = bar.colour;
   pen.fillRect(left, y, width > 4 ? width - 1 : width, height);
-  if (width > 36 && height > 12) {
-    const room = Math.floor((width - 8) / 6.2);
-    pen.fillStyle = INK_ON_BARS;
-    const text = bar.label.length > room ? `${bar.label.slice(0, room - 1)}…` : bar.label;
-    pen.fillText(text, left + 4, y + height / 2 + 1);
-  }
+  if (height > 12) paintLabel(pen, theme, view, bar, left, width, y + height / 2 + 1);
   // An outline would hide the colours of a stall's thin bars, which are all that tells the ranks apart.
   if (bar === view.selected || (bar.standsFor === view.selected && height > 12)) {
     pen.strokeStyle = theme.ink;
@@ -147,7 +177,7 @@ function paintArrow(pen, theme, view, hang, scale) {
   const [left, width] = extent(view, hang, scale);
   if (width < 24) return;
   const x = left + width - 12;
-  const middle = (lane) => lane.index * layout.laneHeight + layout.padding + (hang.span.row + 0.5) * layout.rowHeight;
+  const middle = (lane) => lane.index * layout.laneHeight + layout.topOf(hang.span) + layout.rowHeight / 2;
   const [waiters, culprits] = [hang.waiters, hang.culprits].map((party) => layout.lanesOf(party).map(middle));
   const top = [...waiters, ...culprits].reduce((a, b) => Math.min(a, b));
   const bottom = [...waiters, ...culprits].reduce((a, b) => Math.max(a, b));

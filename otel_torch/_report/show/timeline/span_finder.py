@@ -7,15 +7,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from otel_torch._diagnosis.finding import Finding
-from otel_torch._diagnosis.model.job import Job
-from otel_torch._diagnosis.model.process import ROUTINE, STEP, category
+from otel_torch._diagnosis.model.process import ROUTINE, STEP, Process, category
 from otel_torch._diagnosis.model.telemetry import Span
-from otel_torch._report.show.page import palette
-from otel_torch._report.show.page.lanes import known_spans
 from otel_torch._schema import names
 
 # The causes and kinds that go by another name than the category of their spans.
-_CATEGORY_OF = {"input": names.DATALOADER_SPAN.category, "compute": STEP, "crash": palette.EXIT}
+_CATEGORY_OF = {"input": names.DATALOADER_SPAN.category, "compute": STEP, "crash": names.EXIT_SPAN.category}
 
 
 class _Candidate(NamedTuple):
@@ -27,16 +24,15 @@ class _Candidate(NamedTuple):
 class SpanFinder:
     """One job's spans, searched for those that stand for its findings."""
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, spans: dict[Process, dict[str, Span]]) -> None:
+        self._spans = spans
 
     @cached_property
     def _by_id(self) -> dict[str, _Candidate]:
         return {
-            span_id: _Candidate(span, process.rank, kind)
-            for process in self.job.processes
-            for span_id, span in known_spans(process, self.job.stalls).items()
-            if (kind := category(span)) not in palette.NOT_DRAWN
+            span_id: _Candidate(span, process.rank, category(span))
+            for process, spans in self._spans.items()
+            for span_id, span in spans.items()
         }
 
     @cached_property
