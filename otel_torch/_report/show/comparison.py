@@ -65,6 +65,13 @@ def _change(before: float | None, after: float | None) -> str:
     return "gone" if not after else f"{percent:+,}%" if percent else _SAME
 
 
+def _difference(before: float | None, after: float | None) -> str:
+    """A loss can be near zero, or below it, where a percentage says nothing."""
+    if before is None or after is None:
+        return "-"
+    return _SAME if f"{before:.4g}" == f"{after:.4g}" else f"{after - before:+.3g}"
+
+
 def _points(before: float, after: float) -> str:
     """Of the percentages as they are shown."""
     points = round(100 * after) - round(100 * before)
@@ -76,7 +83,7 @@ def _tables(result: Json) -> Iterator[TextTable]:
     for key, (label, show) in _MEASURES.items():
         before, after = result["measures"][key].values()
         if before is not None or after is not None:
-            change = _points(before, after) if key == "goodput" else _change(before, after)
+            change = (_points if key == "goodput" else _difference if key == "loss" else _change)(before, after)
             rows.append((label, *("-" if value is None else show(value) for value in (before, after)), change))
     yield TextTable("Figures", ("", *_COLUMNS), rows)
     if result["lines"]:

@@ -45,20 +45,20 @@ def trace(recording: Recording, diagnosis: Diagnosis) -> str:
     events = []
     for number, group in enumerate(groups, 1):
         attempts, shift = placed(group, diagnosis), (group.origins[0] - began) // 1000
-        for event in _job(attempts, f"job {number}: " if groups[1:] else "", ids):
+        for event in _job(attempts, f"job {_padded(number, len(groups))}" if groups[1:] else "", ids):
             events.append(event | {"ts": event["ts"] + shift} if "ts" in event else event)
     about = {"verdict": plain(diagnosis.verdict), "started": min(job["started"] for job in diagnosis.jobs)}
     document = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}
     return json.dumps(document, separators=(",", ":"), allow_nan=False)
 
 
-def _job(attempts: Sequence[Attempt], prefix: str, ids: Iterator[int]) -> Iterator[Event]:
+def _job(attempts: Sequence[Attempt], which: str, ids: Iterator[int]) -> Iterator[Event]:
     """Processes and threads share `ids`, as on Linux. Perfetto would take equal numbers for one thread."""
     job, pid = attempts[0].job, next(ids)
-    yield from _process(pid, prefix + ", ".join(filter(None, (job.service, job.id))))
+    yield from _process(pid, f"{which or 'job'} ({', '.join(filter(None, (job.service, job.id)))})")
     yield from _track(pid, "attempts", list(_attempts(attempts)), ids)
-    for place, its in sorted(pair for attempt in attempts for pair in _findings(attempt)):
-        yield from _track(pid, f"finding {place + 1}", its, ids)
+    for _, name, its in sorted(each for attempt in attempts for each in _findings(attempt)):
+        yield from _track(pid, name, its, ids)
     for attempt in attempts:
         yield from _counters_of_the_job(pid, attempt)
     ranks: dict[tuple[bool, int], list[tuple[Attempt, Process]]] = defaultdict(list)
@@ -67,8 +67,14 @@ def _job(attempts: Sequence[Attempt], prefix: str, ids: Iterator[int]) -> Iterat
             ranks[key].append((attempt, process))
     for (has_no_rank, number), lives in sorted(ranks.items()):
         hosts = dict.fromkeys(filter(None, (process.identity.get(names.HOST_NAME) for _, process in lives)))
-        name = f"{'process' if has_no_rank else 'rank'} {number}" + f" on {', '.join(hosts)}" * bool(hosts)
-        yield from _rank(prefix + name, lives, ids)
+        name = f"{'process' if has_no_rank else 'rank'} {_padded(number, len(ranks) - 1)}"
+        name += f" on {', '.join(hosts)}" if hosts else ""
+        yield from _rank(f"{which}: {name}" if which else name, lives, ids)
+
+
+def _padded(number: int, largest: int) -> str:
+    """Perfetto sorts processes by their names."""
+    return str(number).zfill(len(str(largest)))
 
 
 def _process(pid: int, name: str) -> Iterator[Event]:
@@ -84,10 +90,12 @@ def _attempts(attempts: Sequence[Attempt]) -> Iterator[_Slice]:
         yield _Slice(attempt.whole, f"attempt {job.attempt}: {job.outcome}", "attempt", {"steps": job.steps})
 
 
-def _findings(attempt: Attempt) -> Iterator[tuple[int, list[_Slice]]]:
+def _findings(attempt: Attempt) -> Iterator[tuple[int, str, list[_Slice]]]:
+    """Each has a track: its place in the report, the track's name, and a slice for each time that it took place."""
     for place, finding in attempt.findings.items():
-        name, args = f"{finding.kind.replace('_', ' ')}: {finding.summary.replace('`', '')}", finding.as_json()
-        yield place, [_Slice(extent, name, "finding", args) for extent in mark_of(attempt, place).extents]
+        name, args = finding.summary.replace("`", ""), finding.as_json()
+        slices = [_Slice(extent, name, "finding", args) for extent in mark_of(attempt, place).extents]
+        yield place, f"finding {place + 1}: {finding.kind.replace('_', ' ')}", slices
 
 
 def _rank(name: str, lives: Sequence[tuple[Attempt, Process]], ids: Iterator[int]) -> Iterator[Event]:

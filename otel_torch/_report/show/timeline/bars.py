@@ -58,7 +58,8 @@ def of_spans(
                 kind = SLOW_STEP
             elif kind == EXIT and is_victim and span.error and span.name == names.EXIT_SPAN.name:
                 kind = VICTIM
-            yield Bar(span, kind, _label(span, kind))
+            is_whole_run = span is process.startup and not process.steps
+            yield Bar(span, kind, "startup, which no step ended" if is_whole_run else _label(span, kind))
 
 
 def _label(span: Span, kind: str) -> str:
@@ -111,7 +112,9 @@ def of_a_silent_ending(ending: Ending, is_victim: bool) -> Iterator[Bar]:
     code = ending.code or 0
     how = f"killed by {names.ended_by(code)}" if code < 0 else names.ended_by(code) if code else "died without a word"
     told = (names.STEP_NUMBER, names.STATUS_ACTIVITY, names.CODE_FUNCTION, names.CODE_FILE, names.CODE_LINE)
-    facts = {key: ending.last_status[key] for key in told if key in ending.last_status}
+    facts = {
+        key: ending.last_status[key] for key in told if ending.last_status.get(key) not in (None, names.Doing.PYTHON)
+    }
     facts["note"] = "The process could not report its end. This is when and where it was last seen."
     end = ending.process.end
     bar = _stand_in(VICTIM if is_victim else EXIT, f"taken down: {how}" if is_victim else how, end, end, facts)

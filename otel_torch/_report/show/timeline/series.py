@@ -14,7 +14,7 @@ from otel_torch._diagnosis.model.process import Process
 from otel_torch._diagnosis.model.profile import Window
 from otel_torch._diagnosis.model.table import Frame, Row, total
 from otel_torch._report.show.timeline.attempt import Attempt, Extent
-from otel_torch._report.show.timeline.marks import stall_extent
+from otel_torch._report.show.timeline.marks import mark_of, stall_extent
 from otel_torch._schema import names
 from otel_torch._schema.names import Part, Resource, Stage, Use
 
@@ -47,7 +47,7 @@ class Column(NamedTuple):
 
 
 def stretches(attempt: Attempt) -> Iterator[Stretch]:
-    """A window each. Files without windows have only their kept steps."""
+    """A window each. After the last window, as in a job that was killed, there are only kept steps and sums."""
     process, steps = attempt.leader, attempt.steps[attempt.leader]
     windows = [window for window in process.profile.windows if window.steps]
     for window in windows:
@@ -58,9 +58,15 @@ def stretches(attempt: Attempt) -> Iterator[Stretch]:
         yield Stretch(
             attempt.extent(process, window.start, window.end), first, last, usual, max(_longest(window, slow), usual)
         )
-    for number, span in () if windows else sorted(steps.kept.items()):
-        if number > 1 and number not in steps.excess:  # Step 1 is only the first update.
-            yield Stretch(attempt.extent(process, span.start, span.end), number, number, span.seconds, span.seconds)
+    # Step 1 is only the first update.
+    done = max(1, steps.numbers.start - 1, *(window.facts.get(names.STEP_NUMBER, 0) for window in windows))
+    alone = {*steps.kept, *steps.excess}
+    edges = {done, steps.numbers.stop - 1, *alone, *(number - 1 for number in alone)}
+    for before, last in pairwise(sorted(edge for edge in edges if done <= edge < steps.numbers.stop)):
+        start, end = steps.extent(before + 1)[0], steps.extent(last)[1]
+        if last not in steps.excess:
+            mean = (end - start) / 1e9 / (last - before)
+            yield Stretch(attempt.extent(process, start, end), before + 1, last, mean, mean)
 
 
 def _longest(window: Window, but_for: int) -> float:
@@ -130,17 +136,35 @@ def uses(attempt: Attempt) -> list[Column]:
     of_ranks = [_columns(attempt, process, overheads) for process in _some_processes(attempt) if _windows(process)]
     stalls = [stall_extent(attempt, stall) for stall in attempt.job.stalls if not stall.is_notice]
     start, end = attempt.whole
-    edges = {start, end, *(edge for extent in (*(each.extent for each in of_ranks[0]), *stalls) for edge in extent)}
+    in_vain_from = min((mark_of(attempt, at).extents[0][0] for at in _lasting_nans(attempt)), default=end)
+    extents = (attempt.whole, attempt.training, *(each.extent for each in of_ranks[0]), *stalls)
+    edges = {in_vain_from, *(edge for extent in extents for edge in extent)}
     columns = []
     for extent in pairwise(sorted(edge for edge in edges if start <= edge <= end)):
         if any(began <= extent[0] < ended for began, ended in stalls):
             shares = {Use.STALL: 1.0}
         elif seen := [shares for each in of_ranks if (shares := _shares_in(extent, each))]:
             shares = _together(seen)
+        elif attempt.job.steps and attempt.training[0] <= extent[0] < attempt.training[1]:
+            shares = _shares_of_training(attempt.leader)
         else:
-            shares = {Use.STARTUP if extent[0] < of_ranks[0][0].extent[0] else Use.OTHER: 1.0}
+            is_early = extent[0] < attempt.training[0] or not (attempt.job.steps or attempt.leader.table.rows)
+            shares = {Use.STARTUP if is_early else Use.OTHER: 1.0}
+        if extent[0] >= in_vain_from and Use.PRODUCTIVE in shares:
+            shares[Use.OTHER] = shares.get(Use.OTHER, 0.0) + shares.pop(Use.PRODUCTIVE)
         columns.append(Column(extent, shares))
     return columns
+
+
+def _lasting_nans(attempt: Attempt) -> list[int]:
+    """The ledger does not count the steps after one as productive."""
+    return [place for place, finding in attempt.findings.items() if finding.kind == "non_finite"]
+
+
+def _shares_of_training(process: Process) -> dict[str, float]:
+    """For the steps that no window covers, because the process was killed. Its status has the totals."""
+    books = {use: seconds for use in (Use.PRODUCTIVE, Use.INPUT) if (seconds := process.books.get(use, 0.0)) > 0}
+    return {use: seconds / sum(books.values()) for use, seconds in books.items()} or {Use.PRODUCTIVE: 1.0}
 
 
 def _windows(process: Process) -> list[Window]:

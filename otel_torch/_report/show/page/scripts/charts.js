@@ -38,14 +38,14 @@ class Plot {
 }
 
 function chart(name, title, plot, summary, describe) {
-  const readout = element("span", "readout small", ...summary);
+  const pointed = element("output");
+  const readout = element("span", "readout small", element("span", "", ...summary), pointed);
   plot.node.setAttribute("aria-label", `${title} over the whole job`);
   const node = element("div", `chart ${name}`, element("p", "", element("b", "", title), readout),
     plot.scale, plot.node);
   // With no moment it shows its summary again. `near` is how many microseconds a few pixels are.
   const point = (micros, near) => {
-    const text = micros === null ? null : describe(micros, near);
-    readout.replaceChildren(...(text ? [text] : summary));
+    pointed.textContent = micros === null ? "" : describe(micros, near) ?? "";
   };
   return { node, point };
 }
