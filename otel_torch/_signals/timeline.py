@@ -4,7 +4,8 @@ import statistics
 import threading
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from opentelemetry.trace import SpanContext
 
@@ -16,7 +17,7 @@ from otel_torch._settings.config import Config
 from otel_torch._settings.identity import RANKS_PER_TRACE, Identity
 from otel_torch._signals.metrics import Metrics
 from otel_torch._signals.spans import Spans
-from otel_torch._signals.step_log import FIRST_STEPS, FIRST_STEPS_OF_RANKS, Leaf, Step, StepLog
+from otel_torch._signals.step_log import FIRST_STEPS, FIRST_STEPS_OF_RANKS, LAST_STEPS, Leaf, Step, StepLog
 
 STARTUP_LIMIT = 600 * 10**9
 MAX_CHILDREN = 100
@@ -70,11 +71,16 @@ class Timeline:
         self._lock = threading.RLock()
         self._log = log
         self._kept: deque[Step] = deque(maxlen=256)
+        self._last: deque[Step] = deque(maxlen=LAST_STEPS)  # With their leaves, in case no more steps follow.
         self._durations: deque[int] = deque(maxlen=31)
         self._limits = {reason: RateLimit(10, 1 / 60) for reason in (Kept.SLOW, Kept.COMPILE)}
         log.current.kept = Kept.STARTUP if self._enabled else None
         self.last_kept = 0  # When the latest kept step ended.
         self.just_ended: list[Step] = []  # Those that the latest `settle` judged.
+
+    @property
+    def usual_step(self) -> float:
+        return statistics.median(self._durations or [0])
 
     def place_compile(self, application: SpanContext | None) -> tuple[SpanContext | None, SpanContext | None]:
         """The parent of a compile that starts now, and the step to link to if that is not the parent."""
@@ -96,7 +102,7 @@ class Timeline:
         step.children += 1
         return self._pin(step, Kept.SLOW) or self._root
 
-    def settle(self, leaves: Iterable[Leaf]) -> None:
+    def settle(self, leaves: Sequence[Leaf]) -> None:
         """Judge the steps that have ended, and give each leaf to its step. Runs on the worker."""
         current = self._log.current
         every = 1 if self._config.detail == "full" else self._config.step_interval
@@ -105,19 +111,15 @@ class Timeline:
             names.STEP_DURATION, [each / 1e9 for step in ended if step.number for each in step.durations]
         )
         if not self._enabled:
+            self._durations.extend(step.durations[-1] for step in ended if step.number > 1)
             return
         fresh = [step for step in ended if self._judge(step)]
-        steps = [*self._kept, *fresh]
-        starts = [step.start for step in steps]
-        for leaf in leaves:
-            if leaf.start >= current.start:
-                self._adopt(current, leaf)
-            elif (index := bisect_right(starts, leaf.start)) and leaf.start < steps[index - 1].end:
-                self._adopt(steps[index - 1], leaf)
+        self._last.extend(step for run in ended[-LAST_STEPS:] for step in run.last(LAST_STEPS))
+        parents = self._hand_out(leaves, fresh, current) if leaves else ()
         for step in fresh:
             self._emit(step, step.end)
-        for step in self._kept:
-            if step.held:
+        for step in parents:
+            if step.kept:
                 self._emit_children(step)
         if current.kept == Kept.STARTUP and self._log.number == 0:
             if time.time_ns() - current.start > STARTUP_LIMIT:
@@ -125,6 +127,13 @@ class Timeline:
             elif self._identity().run:
                 # Evidence leaves while startup lasts, as soon as the trace id is final.
                 self._emit_children(current)
+
+    def keep_last_steps(self) -> None:
+        """The process ends, or has stalled and may be killed. Runs on the worker, after `settle`."""
+        for step in self._last:
+            if step.number and step.kept is None:
+                step.kept = Kept.LAST
+                self._emit(step, step.end)
 
     def finish(self) -> None:
         """End the open span, at exit or when startup has lasted too long."""
@@ -134,6 +143,19 @@ class Timeline:
         elif step.context is not None:
             self._emit(step, time.time_ns(), unfinished=True)
         step.kept = step.context = None
+
+    def _hand_out(self, leaves: Sequence[Leaf], fresh: list[Step], current: Step) -> list[Step]:
+        """Returns the steps that have ended and got some."""
+        steps = sorted({*self._kept, *fresh, *self._last}, key=attrgetter("start"))
+        starts = [step.start for step in steps]
+        parents: dict[Step, None] = {}
+        for leaf in leaves:
+            if leaf.start >= current.start:
+                self._adopt(current, leaf)
+            elif (index := bisect_right(starts, leaf.start)) and leaf.start < (step := steps[index - 1]).end:
+                self._adopt(step, leaf)
+                parents[step] = None
+        return list(parents)
 
     def _judge(self, step: Step) -> bool:
         duration = step.end - step.start
@@ -160,7 +182,7 @@ class Timeline:
     def _is_slow(self, duration: int) -> bool:
         if duration < SLOW_MARGIN or len(self._durations) < 3:
             return False
-        usual = statistics.median(self._durations)
+        usual = self.usual_step
         return duration > max(names.SLOW_FACTOR * usual, usual + SLOW_MARGIN)
 
     def _pin(self, step: Step, reason: str) -> SpanContext | None:
