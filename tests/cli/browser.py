@@ -1,5 +1,6 @@
 """Opens a page in headless Chromium, and notes every error and request."""
 
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -41,11 +42,12 @@ def drawn(page):
     page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
 
-# Notes each text that the lanes' canvas is given, while the page redraws as it does after a scroll.
-_WATCH_A_REDRAW = """async () => {
-  const pen = document.getElementById("lanes").getContext("2d"), texts = [];
+# Notes each text that a canvas is given, while the page redraws as it does after a scroll.
+_WATCH_A_REDRAW = """async (id) => {
+  const pen = document.getElementById(id).getContext("2d"), texts = [];
   pen.fillText = (text, x, y, ...rest) => {
-    texts.push({ text, x, y: y - document.getElementById("scroller").scrollTop });
+    const right = x + pen.measureText(text).width;
+    texts.push({ text, x, right, y: y - document.getElementById("scroller").scrollTop });
     CanvasRenderingContext2D.prototype.fillText.call(pen, text, x, y, ...rest);
   };
   document.getElementById("scroller").dispatchEvent(new Event("scroll"));
@@ -58,7 +60,13 @@ _WATCH_A_REDRAW = """async () => {
 def labels(page):
     """Each text on the timeline, from the top lane down, with where it begins."""
     drawn(page)
-    return [(each["text"], {"x": each["x"], "y": each["y"]}) for each in page.evaluate(_WATCH_A_REDRAW)]
+    return [(each["text"], {"x": each["x"], "y": each["y"]}) for each in page.evaluate(_WATCH_A_REDRAW, "lanes")]
+
+
+def axis_labels(page):
+    """Each text on the timeline's axis, with where it ends."""
+    drawn(page)
+    return [(each["text"], each["right"]) for each in page.evaluate(_WATCH_A_REDRAW, "axis")]
 
 
 def texts(page):
@@ -73,6 +81,23 @@ def picture(page):
 def pasted(page):
     page.context.grant_permissions(["clipboard-read"])
     return page.evaluate("navigator.clipboard.readText()")
+
+
+def legend(page, selector="#legend"):
+    """The colour of each entry."""
+    read = "(keys) => keys.map((key) => [key.textContent, key.firstChild.style.background])"
+    pairs = page.locator(f"{selector} .key").evaluate_all(read)
+    return {name: "#" + bytes(map(int, re.findall(r"\d+", colour))).hex() for name, colour in pairs if colour}
+
+
+def touch(page, *moments):
+    """One gesture. Each moment has the x and y of each finger."""
+    session = page.context.new_cdp_session(page)
+    for index, fingers in enumerate((*moments, ())):
+        kind = "touchEnd" if not fingers else "touchMove" if index else "touchStart"
+        points = [{"id": number, "x": x, "y": y} for number, (x, y) in enumerate(fingers)]
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        drawn(page)
 
 
 def colour_at(page, x, y):

@@ -38,7 +38,7 @@ def test_the_timeline_zooms_pans_and_gives_details_on_a_click(browser, tmp_path)
     data_parallel(tmp_path, 2, 10, lambda rank, step: {"input": 0.2 * rank})
     with opened(browser, page_of(tmp_path)) as page:
         assert page.inner_text("#verdict").startswith("1 finding: Rank 1 waits 200 ms a step for input")
-        assert page.locator("#histograms b").all_inner_texts() == ["step", "dataloader", "all_reduce (completion)"]
+        assert page.locator("#histograms b").all_inner_texts() == ["all_reduce (completion)", "step", "dataloader"]
         lanes = page.locator("#lanes")
         box, whole = lanes.bounding_box(), picture(page)
         assert page.inner_text("#range") == "4.3 s from 0 s"
@@ -61,7 +61,8 @@ def test_the_timeline_zooms_pans_and_gives_details_on_a_click(browser, tmp_path)
 
         for key in "0nnn":
             lanes.press(key)
-        for row, expected in ((0.5, "step\n"), (2.5, "all_reduce\n"), (4.9, "dataloader\n")):
+        # The three reductions of rank 0 overlap, and have a level each.
+        for row, expected in ((0.5, "step\n"), (2.5, "all_reduce\n"), (4.5, "all_reduce\n"), (6.9, "dataloader\n")):
             lanes.click(position={"x": box["width"] / 2, "y": 4 + 18 * row})
             assert page.inner_text("#details").startswith(expected)
         assert "200 ms at 2.3 s, rank 1 on host-0" in page.inner_text("#details")
@@ -236,7 +237,7 @@ def test_figures_say_what_they_measure(browser, tmp_path):
         assert bare == []
         press(page, "n", "n")
         click_on(page, "all_reduce")
-        assert "1048576 bytes" in page.inner_text("#details")
+        assert "1 MB (1,048,576 bytes)" in page.inner_text("#details")
 
 
 @pytest.mark.parametrize("viewport", [{"width": 1280, "height": 560}, {"width": 390, "height": 700}])

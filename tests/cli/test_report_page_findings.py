@@ -401,11 +401,12 @@ def test_the_loss_is_drawn_up_to_a_nan_which_is_marked(browser, run, tmp_path):
     recorded = read(run(script, messages=1).directory)
     (tmp_path / "page.html").write_text(html.render(recorded, diagnose(recorded)))
     with opened(browser, tmp_path / "page.html") as page:
-        expect(page.locator("#loss li")).to_have_text(["1: non finite, at step 40"])
-        points = [
-            tuple(map(float, each.split(",")))
-            for each in page.locator("#loss polyline").get_attribute("points").split()
-        ]
+        expect(page.locator(".mark .what")).to_contain_text(["non finite The loss became NaN or infinite in step 40"])
+        line = page.locator(".chart", has_text="Loss").locator(".line")
+        points = [tuple(map(float, each.split(","))) for each in line.get_attribute("d")[1:].split("L")]
         assert (len(points), sorted(points, key=lambda point: point[1])) == (39, points)  # It falls.
-        assert points[-1][0] < float(page.locator("#loss line").get_attribute("x1"))
-        page.locator("#learning").screenshot(path=tmp_path / "loss.png")
+        curve, mark = (
+            line.evaluate("(line) => line.getBoundingClientRect().right"),
+            page.locator(".track i").bounding_box(),
+        )
+        assert curve == pytest.approx(mark["x"], abs=8)

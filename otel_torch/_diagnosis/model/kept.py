@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -12,6 +13,7 @@ from otel_torch._diagnosis.model.telemetry import Span
 from otel_torch._schema import names
 
 T = TypeVar("T")
+LAST_STEPS = 5
 _GOLDEN_RATIO = 0.6180339887498949
 
 
@@ -42,13 +44,17 @@ class Trace:
 
 
 class TraceSample(Generic[T]):
-    """Whole traces, up to `limit` spans. When some must go, every rank loses the same steps, evenly spread."""
+    """Whole traces, up to `limit` spans. When some must go, every rank loses the same steps, evenly spread.
+
+    The last steps of each owner are held besides, since they lead up to its ending.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._size = 0
         self._cut = 1.0
         self._traces: dict[tuple[T, str], Trace] = {}
+        self._last: dict[T, list[tuple[int, int, Trace]]] = defaultdict(list)  # Heaps, by the step's start.
 
     def add(self, owner: T, span: Span) -> bool:
         """False for a step that is not in the sample, whose children then need not be added."""
@@ -57,7 +63,10 @@ class TraceSample(Generic[T]):
         if number is not None and names.STEP_KEPT_BECAUSE in span.attributes:
             # Trace ids differ between groups of ranks, and step numbers do not. Startup, the largest, goes first.
             trace.step, trace.ticket = span, (number % 2**32 * _GOLDEN_RATIO % 1 if number else 0.999)
-            if trace.ticket >= self._cut:
+            last = self._last[owner]
+            (heapq.heappush if len(last) < LAST_STEPS else heapq.heappushpop)(last, (span.start, id(trace), trace))
+            # Any step may turn out to be among the last. Only those that say so are worth reading the children of.
+            if trace.ticket >= self._cut and span.attributes[names.STEP_KEPT_BECAUSE] != names.Kept.LAST:
                 return False
         self._traces[key] = trace
         trace.spans[span.span_id] = span
@@ -70,6 +79,13 @@ class TraceSample(Generic[T]):
         self._thin()
         return ((owner, trace) for (owner, _), trace in self._traces.items())
 
+    def of_last_steps(self) -> Iterator[tuple[T, Span]]:
+        """The spans of those that the sample has lost."""
+        for owner, last in self._last.items():
+            for _, _, trace in last:
+                if trace.step is not None and trace.ticket >= self._cut:
+                    yield from ((owner, span) for span in (trace.spans | {trace.step.span_id: trace.step}).values())
+
     def _thin(self) -> None:
         size = 0
         for trace in sorted(self._traces.values(), key=lambda trace: trace.ticket):
@@ -78,4 +94,8 @@ class TraceSample(Generic[T]):
                 self._cut = min(self._cut, trace.ticket)
                 break
         self._traces = {key: trace for key, trace in self._traces.items() if trace.ticket < self._cut}
+        for last in self._last.values():  # In a job of very many ranks, only the steps themselves stay.
+            for _, _, trace in last:
+                if trace.ticket >= self._cut and len(trace.spans) * LAST_STEPS * len(self._last) > self._limit:
+                    trace.spans.clear()
         self._size = sum(len(trace.spans) for trace in self._traces.values())

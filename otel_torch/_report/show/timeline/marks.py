@@ -8,6 +8,7 @@ from typing import NamedTuple
 from otel_torch._diagnosis.catalog import is_fatal, is_only_costly
 from otel_torch._diagnosis.finding import Finding
 from otel_torch._diagnosis.model.compile_log import Tally
+from otel_torch._diagnosis.model.kept import LAST_STEPS
 from otel_torch._diagnosis.model.process import COMPILE, ROUTINE, Process, category
 from otel_torch._diagnosis.model.stalls import Stall
 from otel_torch._diagnosis.model.table import users_line
@@ -15,8 +16,6 @@ from otel_torch._diagnosis.model.telemetry import Span
 from otel_torch._report.show.timeline.attempt import Attempt, Extent
 from otel_torch._report.show.timeline.bars import EXIT, VICTIM, Bar
 from otel_torch._schema import names
-
-STEPS_BEFORE_A_CRASH = 5
 
 
 class Mark(NamedTuple):
@@ -85,7 +84,7 @@ def _crash(attempt: Attempt, finding: Finding, span: Span | None) -> Mark:
     process, bar = (own or sorted(failed, key=lambda pair: pair[1].kind == VICTIM))[0]
     extent = attempt.extent(process, bar.span.start, bar.span.end)
     lead_ups = [
-        attempt.micros(each, steps.end_of(steps.numbers[-1] - STEPS_BEFORE_A_CRASH))
+        attempt.micros(each, steps.end_of(steps.numbers[-1] - LAST_STEPS))
         for each, steps in attempt.steps.items()
         if steps.numbers
     ]
