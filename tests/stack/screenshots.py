@@ -68,7 +68,7 @@ def shoot_the_report(page, folder):
     path = folder / "report.html"
     subprocess.run([sys.executable, "-m", "otel_torch", "report", job.directory, "--html", path], check=True)
     path.write_text(path.read_text().replace(f"{folder}/", ""))
-    page.set_viewport_size({"width": 1280, "height": 1150})
+    page.set_viewport_size({"width": 1280, "height": 1400})
     page.goto(path.as_uri())
     page.get_by_role("button", name="Show on timeline").last.click()
     page.evaluate("window.scrollTo(0, 0)")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from otel_torch._base import wording
 from otel_torch._diagnosis.model.process import STEP, Process
-from otel_torch._diagnosis.model.telemetry import Span
+from otel_torch._diagnosis.model.telemetry import Attributes, Span
 from otel_torch._report.show.page import palette
 from otel_torch._report.show.page.palette import Style
 from otel_torch._report.show.timeline.attempt import Attempt, Extent
@@ -19,10 +19,20 @@ from otel_torch._schema import names
 
 # Dozens of collectives can be under way at once. Only phases, which nest, get any number of levels.
 MAX_LEVELS = 4
+_STEP_ROW = palette.KINDS[STEP].row
 
 
 class Strings(dict[str, int]):
     """Each text is in the page once, and spans refer to it by its number."""
+
+    def __init__(self) -> None:
+        self._of_attributes: dict[tuple[Any, ...], list[int]] = {}
+
+    def of_attributes(self, attributes: Attributes) -> list[int]:
+        """Each key and its text. The ranks of a job mostly have the same attributes, which are put into words once."""
+        if (key := tuple(attributes.items())) not in self._of_attributes:
+            self._of_attributes[key] = [self[text] for fact in facts(attributes) for text in fact]
+        return self._of_attributes[key]
 
     def __missing__(self, text: str) -> int:
         self[text] = len(self)
@@ -147,13 +157,9 @@ class Lanes:
 def _packed(lane: _Lane, strings: Strings) -> Iterator[list[int]]:
     """[start µs, length µs, row, level, error, colour, name, label, key, text, key, text...], with text by number."""
     for ((start, end), bar, style), level in zip(lane.bars, _levels(lane.bars), strict=True):
-        texts = (
-            style.colour,
-            bar.span.name,
-            bar.label,
-            *(text for fact in facts(bar.span.attributes) for text in fact),
-        )
-        yield [start, end - start, style.row, level, int(bar.span.error), *(strings[text] for text in texts)]
+        span = bar.span
+        texts = strings[style.colour], strings[span.name], strings[bar.label], *strings.of_attributes(span.attributes)
+        yield [start, end - start, style.row, level, int(span.error), *texts]
 
 
 def _levels(bars: Sequence[_Placed]) -> list[int]:
@@ -161,13 +167,13 @@ def _levels(bars: Sequence[_Placed]) -> list[int]:
     levels = [0] * len(bars)
     taken_until: dict[int, list[int]] = defaultdict(list)
     for index in sorted(range(len(bars)), key=lambda index: bars[index].extent[0]):
-        (start, end), row = bars[index].extent, bars[index].style.row
-        ends = taken_until[row]
-        level = next((level for level, until in enumerate(ends) if until <= start), len(ends))
-        if row == palette.KINDS[STEP].row:  # Steps follow each other, and the unfinished one may hold a stand-in.
-            level = 0
-        elif row != palette.PHASES:
-            level = min(level, MAX_LEVELS - 1)
-        ends[level : level + 1] = [max([end, *ends[level : level + 1]])]
-        levels[index] = level
+        (start, end), _, style = bars[index]
+        if style.row == _STEP_ROW:  # Steps follow each other, and the unfinished one may hold a stand-in.
+            continue
+        ends, level = taken_until[style.row], 0
+        while level < len(ends) and ends[level] > start and (level < MAX_LEVELS - 1 or style.row == palette.PHASES):
+            level += 1
+        if level == len(ends):
+            ends.append(end)
+        levels[index], ends[level] = level, max(ends[level], end)
     return levels

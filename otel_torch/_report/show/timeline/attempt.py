@@ -15,7 +15,7 @@ from otel_torch._report.show.timeline import bars
 from otel_torch._report.show.timeline.bars import Bar
 from otel_torch._report.show.timeline.span_finder import SpanFinder
 
-MAX_SLOW_STEPS = 20_000  # Of all ranks together, besides those that have spans.
+MAX_SLOW_STEPS = 10_000  # Of all ranks together, besides those that have spans.
 
 Extent = tuple[int, int]  # From and to, in microseconds since the job began.
 

@@ -78,8 +78,9 @@ def of_steps_without_spans(process: Process, steps: StepTimes, most_slow: int) -
     """A bar for each of the slowest steps, and one for each run of the others."""
     unkept = [number for number in steps.excess if number in steps.numbers and number not in steps.kept]
     slow = sorted(unkept, key=lambda number: -steps.excess[number])[:most_slow]
+    last = process.steps
     for number in slow:
-        yield _slow_step(process, steps, number)
+        yield _slow_step(steps, number, f"step {number}" if number <= last else "after the last step")
     first = steps.numbers.start
     for number in sorted({*slow, *(each for each in steps.kept if each in steps.numbers), steps.numbers.stop}):
         if first < number:
@@ -87,8 +88,7 @@ def of_steps_without_spans(process: Process, steps: StepTimes, most_slow: int) -
         first = number + 1
 
 
-def _slow_step(process: Process, steps: StepTimes, number: int) -> Bar:
-    label = f"step {number}" if number <= process.steps else "after the last step"
+def _slow_step(steps: StepTimes, number: int, label: str) -> Bar:
     facts: Attributes = {"beyond the usual step": wording.duration(steps.excess[number])}
     if line := steps.lines.get(number):
         facts |= {names.CODE_FUNCTION: line.function, names.CODE_FILE: line.file, names.CODE_LINE: line.line}
