@@ -21,7 +21,8 @@ CATEGORIES = {declared.category for declared in names.SPANS}
 
 
 def test_each_kind_of_bar_that_is_drawn_has_a_style_and_each_colour_one_meaning():
-    assert set(palette.KINDS) == CATEGORIES - set(BOOKKEEPING) | {bars.SLOW_STEP, bars.SUMMED_STEPS, bars.VICTIM}
+    besides = {bars.SLOW_STEP, bars.SUMMED_STEPS, bars.SOME_SLOW, bars.VICTIM}
+    assert set(palette.KINDS) == CATEGORIES - set(BOOKKEEPING) | besides
     of_bars = [style.colour for style in (*palette.KINDS.values(), palette.DEFAULT, palette.NOTICE, palette.WAITING)]
     same_as = {"productive": "step", "input": "dataloader", "slow_steps": bars.SLOW_STEP}
     of_uses = {use: colour for use, colour in palette.USES.items() if same_as.get(use, use) not in palette.KINDS}

@@ -8,6 +8,8 @@ from command_line import call
 from synthetic import Writer
 from windowed import restarted, train
 
+from otel_torch._report.show.timeline import attempt
+
 pytestmark = pytest.mark.stack
 
 
@@ -106,6 +108,18 @@ def test_the_strip_has_steps_uses_memory_and_loss_on_one_axis_and_leads_to_the_t
         assert {"step 25", "steps 26-34", "step 35"} <= set(texts(page))
 
 
+def test_slow_steps_that_find_no_room_in_a_lane_do_not_seem_to_have_stopped(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr(attempt, "MAX_SLOW_STEPS", 2)
+    for rank in (0, 1):
+        with Writer(tmp_path, rank, 2) as writer:
+            train(writer, 60, kept=(1, 2), slow=dict.fromkeys(range(15, 60, 10), 2.0))
+    with opened(browser, page_of(tmp_path)) as page:
+        assert "step 55" in by_lane(page)[0]
+        assert by_lane(page)[1][-2:] == ["step 15", "steps 16-60, 4 slow"]
+        at = dict(labels(page))["steps 16-60, 4 slow"]
+        assert colour_at(page, at["x"] - 2, at["y"]) == legend(page)["steps without spans, some slow"]
+
+
 def test_a_crash_is_shown_with_the_last_steps_of_each_rank_and_its_victims(browser, tmp_path):
     restarted(tmp_path)
     with opened(browser, page_of(tmp_path)) as page:
@@ -148,6 +162,6 @@ def test_the_attempts_of_a_job_lie_on_one_axis_and_have_one_goodput(browser, tmp
         assert ("between attempts 3 s (17%)" in legend(page, "#ledger")) == bool(gap)
         assert [lane.count("startup") for lane in by_lane(page)] == [2, 2]
         assert [text for text, _ in axis_labels(page) if "attempt" in text] == ["attempt 0", "attempt 1"]
-        for attempt, steps in ((0, "40"), (1, "60")):
-            page.get_by_role("button", name=f"attempt {attempt}: {steps} steps").click()
+        for number, steps in ((0, "40"), (1, "60")):
+            page.get_by_role("button", name=f"attempt {number}: {steps} steps").click()
             assert page.locator("tr", has_text="0 on host-0").locator("td").nth(1).inner_text() == steps

@@ -68,12 +68,14 @@ def shoot_the_report(page, folder):
     path = folder / "report.html"
     subprocess.run([sys.executable, "-m", "otel_torch", "report", job.directory, "--html", path], check=True)
     path.write_text(path.read_text().replace(f"{folder}/", ""))
-    page.set_viewport_size({"width": 1280, "height": 1400})
+    page.set_viewport_size({"width": 1280, "height": 1150})
     page.goto(path.as_uri())
     page.get_by_role("button", name="Show on timeline").last.click()
     page.evaluate("window.scrollTo(0, 0)")
     page.wait_for_timeout(1000)
-    page.screenshot(path=ROOT / "docs/images/report.png")
+    box = page.locator("#timeline").bounding_box()
+    down_to_the_timeline = {"x": 0, "y": 0, "width": 1280, "height": box["y"] + box["height"] + 8}
+    page.screenshot(path=ROOT / "docs/images/report.png", full_page=True, clip=down_to_the_timeline)
 
 
 def main():

@@ -61,6 +61,9 @@ class StepTimes:
         span = self.kept.get(number)
         return (span.start, span.end) if span else (self.end_of(number - 1), self.end_of(number))
 
+    def count_slow(self, first: int, last: int) -> int:
+        return bisect_right(self._slow, last) - bisect_left(self._slow, first)
+
     def _excess_between(self, after: int, up_to: int) -> float:
         so_far = self._excess_so_far
         return so_far[bisect_right(self._slow, up_to)] - so_far[bisect_right(self._slow, after)]

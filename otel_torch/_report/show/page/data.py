@@ -118,7 +118,7 @@ def _job(attempts: Sequence[Attempt], figures: Sequence[Json]) -> Json:
         "ledger": [
             {"use": use, "seconds": seconds, "colour": palette.of_use(use)}
             for use, seconds in whole["time"].items()
-            if seconds > 0
+            if seconds >= 1e-6  # Less is left over from rounding.
         ],
         "attempts": [_attempt(*pair) for pair in zip(attempts, figures, strict=True)],
     }

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from otel_torch._report.attempts import BETWEEN_ATTEMPTS, LOST_WORK
-from otel_torch._report.show.timeline.bars import EXIT, SLOW_STEP, SUMMED_STEPS, VICTIM
+from otel_torch._report.show.timeline.bars import EXIT, SLOW_STEP, SOME_SLOW, SUMMED_STEPS, VICTIM
 
 
 class Style(NamedTuple):
@@ -28,6 +28,7 @@ KINDS = {
     "step": Style("#6cc5a4", 1),
     SLOW_STEP: Style("#f4d03f", 1),
     SUMMED_STEPS: Style("#c5e6d9", 1, "steps without spans"),
+    SOME_SLOW: Style("#f7e9a8", 1, "steps without spans, some slow"),
     "setup": Style("#dde2ea", 2, "imports and set-up"),
     "dataloader": Style("#66c2e8", 2, "input"),
     "workers": Style("#bfe6f5", 4, "loader's workers"),

@@ -15,7 +15,8 @@ from otel_torch._report.show.timeline import bars
 from otel_torch._report.show.timeline.bars import Bar
 from otel_torch._report.show.timeline.span_finder import SpanFinder
 
-MAX_SLOW_STEPS = 10_000  # Of all ranks together, besides those that have spans.
+# Of the slow steps that have no spans, so many get a bar: on all ranks together, and on each rank that stands out.
+MAX_SLOW_STEPS, MAX_SLOW_STEPS_OF_ONE = 10_000, 2000
 
 Extent = tuple[int, int]  # From and to, in microseconds since the job began.
 
@@ -71,10 +72,12 @@ class Attempt:
     def bars(self) -> dict[Process, list[Bar]]:
         wanted = {span.span_id for span in self.span_of.values() if span}
         victims = {rank for finding in self.findings.values() for rank in finding.victims or ()}
-        most_slow = MAX_SLOW_STEPS // len(self.job.processes)
+        standing_out = {self.leader.rank, *(finding.rank for finding in self.findings.values())}
+        share = MAX_SLOW_STEPS // len(self.job.processes)
         drawn = {}
         for ending in self.job.endings:
             process, steps = ending.process, self.steps[ending.process]
+            most_slow = max(share, MAX_SLOW_STEPS_OF_ONE) if process.rank in standing_out else share
             drawn[process] = [
                 *bars.of_spans(process, self._known[process], steps, wanted, process.rank in victims),
                 *bars.of_steps_without_spans(process, steps, most_slow),

@@ -15,7 +15,7 @@ from otel_torch._schema import names
 
 EXIT = names.EXIT_SPAN.category
 # The kinds of bar that are no category of span.
-SLOW_STEP, SUMMED_STEPS, VICTIM = "slow_step", "summed_steps", "victim"
+SLOW_STEP, SUMMED_STEPS, SOME_SLOW, VICTIM = "slow_step", "summed_steps", "summed_with_slow_steps", "victim"
 # Few and telling, so they are drawn even where the sample of a large job has no room for them.
 _ALWAYS_DRAWN = (names.STALL_SPAN.category, names.RECOVERED_SPAN.category, EXIT)
 
@@ -102,7 +102,10 @@ def _summed_steps(steps: StepTimes, first: int, last: int) -> Bar:
         "mean step": wording.duration((end - start) / 1e9 / (last - first + 1)),
         "note": "Only the sum of these steps is known. The job kept no span of them, or this report had no room.",
     }
-    return _stand_in(SUMMED_STEPS, f"steps {first}-{last}" if first < last else f"step {first}", start, end, facts)
+    label = f"steps {first}-{last}" if first < last else f"step {first}"
+    if slow := steps.count_slow(first, last):  # They found no room, and must not seem to have stopped.
+        return _stand_in(SOME_SLOW, f"{label}, {slow:,} slow", start, end, facts)
+    return _stand_in(SUMMED_STEPS, label, start, end, facts)
 
 
 def of_a_silent_ending(ending: Ending, is_victim: bool) -> Iterator[Bar]:

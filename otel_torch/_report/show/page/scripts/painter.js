@@ -150,8 +150,11 @@ function paintLabel(pen, theme, view, bar, left, width, y) {
     const text = fitted(pen, bar.label, isBefore ? before : after);
     pen.fillStyle = theme.ink;
     pen.fillText(text, isBefore ? left - 5 - pen.measureText(text).width : left + width + 5, y);
-  } else if (width > 30) {
-    const text = fitted(pen, bar.label, width - 8);
+  } else if (width > 18) {
+    // Of a step's name, the number says most.
+    const number = /^\w+ ([\d-]+)$/.exec(bar.label)?.[1];
+    const fits = (each) => each && pen.measureText(each).width <= width - 6;
+    const text = [bar.label, number].find(fits) ?? (number ? "" : fitted(pen, bar.label, width - 8));
     pen.fillStyle = INK_ON_BARS;
     if (text) pen.fillText(text, left + 4, y);
   }
