@@ -62,11 +62,16 @@ def of(ranks: Sequence[Process]) -> Lateness:
 
 def _beyond_the_mean_step(kept: Sequence[dict[Process, Trace]]) -> float:
     """Most kept steps of a short run are its first. What they took longer than the rest may be all of the lateness."""
+    mean_step = {
+        process: process.run_seconds / (count - 1)
+        for process in set().union(*kept)
+        if (count := process.histogram(names.STEP_DURATION).count) > 1
+    }
     longer = [
-        trace.step.seconds - process.run_seconds / (count - 1)
+        trace.step.seconds - mean_step[process]
         for traces in kept
         for process, trace in traces.items()
-        if trace.step and (count := process.histogram(names.STEP_DURATION).count) > 1
+        if trace.step and process in mean_step
     ]
     return max(fmean(longer), 0.0) if longer else 0.0
 
@@ -105,7 +110,7 @@ def _arrivals(traces: dict[Process, Trace]) -> Iterator[Arrivals]:
     for process, trace in traces.items():
         issued = [span for span in trace.spans.values() if names.COLLECTIVE_OP in span.attributes]
         if issued := sorted(issued, key=lambda span: span.start)[:_OPERATIONS_COMPARED]:
-            peers[tuple(span.attributes[names.COLLECTIVE_OP] for span in issued)][process] = issued
+            peers[tuple([span.attributes[names.COLLECTIVE_OP] for span in issued])][process] = issued
     for operations, issued_by in peers.items():
         if all(s.attributes.get(names.COLLECTIVE_TIMING) in SHOWS_WAITING for i in issued_by.values() for s in i):
             # The late rank is the one that does not have to wait.
@@ -119,13 +124,21 @@ def _arrivals(traces: dict[Process, Trace]) -> Iterator[Arrivals]:
 
 def _waited(issued_by: dict[Process, list[Span]]) -> dict[Process, float]:
     """Time in the collectives that block every rank. One that issues DDP's next bucket meanwhile is still computing."""
-    waited = dict.fromkeys(issued_by, 0.0)
-    busy_until = dict.fromkeys(issued_by, 0)
-    for index in range(min(map(len, issued_by.values()))):
-        for process, issued in issued_by.items():
-            busy_until[process] = max(busy_until[process], issued[index].end)
-        following = ((span, process) for process, issued in issued_by.items() for span in issued[index + 1 : index + 2])
-        if all(span.start >= busy_until[process] - _CALLBACK_NANOS for span, process in following):
-            for process, issued in issued_by.items():
-                waited[process] += (busy_until[process] - issued[index].start) / 1e9
+    overlapped = set()  # The places of those during which some rank issued its next.
+    for issued in issued_by.values():
+        busy_until = 0
+        for index, span in enumerate(issued):
+            if span.start < busy_until - _CALLBACK_NANOS:
+                overlapped.add(index - 1)
+            if span.end > busy_until:
+                busy_until = span.end
+    waited = {}
+    for process, issued in issued_by.items():
+        busy_until, seconds = 0, 0.0
+        for index, span in enumerate(issued):
+            if span.end > busy_until:
+                busy_until = span.end
+            if index not in overlapped:
+                seconds += (busy_until - span.start) / 1e9
+        waited[process] = seconds
     return waited
