@@ -19,8 +19,10 @@ LIBRARIES = {
         "lines.c",
         "notes.c",
         "gil_monitor.c",
+        "routine.c",
         "scheduler.c",
         "store.c",
+        "work.c",
     ),
 }
 

@@ -11,6 +11,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from otel_torch._base.guard import Guard
 from otel_torch._base.patch import Patches
 from otel_torch._base.text import Attributes
+from otel_torch._native.routine import Routine
 from otel_torch._schema import names, probes
 from otel_torch._settings.config import Config
 from otel_torch._settings.identity import Identity
@@ -21,7 +22,7 @@ from otel_torch._signals.roles import Describer, MetricSource, Note, Roles, Step
 from otel_torch._signals.samples import Samples
 from otel_torch._signals.scopes import Scopes
 from otel_torch._signals.spans import Spans
-from otel_torch._signals.step_log import Leaf, StepLog
+from otel_torch._signals.step_log import Leaf, ManyLeaves, StepLog
 from otel_torch._signals.timeline import Timeline
 
 Closing = Literal["exit", "detach", "abort"]
@@ -76,6 +77,7 @@ class Hub:
         self.activity = Activity(self.pauses, self.roles)
         self.started = started  # When the process did, in nanoseconds since the epoch.
         self.steps = StepLog(self.metrics, started)
+        self.routine = Routine.new()
         self.timeline = Timeline(
             config,
             self.spans,
@@ -137,7 +139,7 @@ class Probe:
     def poll(self) -> None:
         """On the worker, in each round: ten times a second, and less often while the job keeps its pace."""
 
-    def collect(self, thorough: bool) -> Iterable[Leaf]:
+    def collect(self, thorough: bool) -> Iterable[Leaf | ManyLeaves]:
         """Turn what the hot path queued into metrics and leaves. `thorough` is set before an export."""
         return ()
 
