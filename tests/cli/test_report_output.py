@@ -118,3 +118,9 @@ def test_the_report_needs_neither_torch_nor_opentelemetry(straggling):
     result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)
     assert result.stdout.startswith("1 finding"), result.stderr
     assert (straggling / "page.html").read_text().startswith("<!doctype html>")
+
+
+def test_a_status_whose_count_of_steps_is_no_whole_number_is_read(tmp_path):
+    with Writer(tmp_path) as writer:
+        writer.span(names.STATUS_SPAN.name, 0, 5, {names.STATUS_TOTALS: [0.5, 1.0]})
+    assert call("report", tmp_path).returncode == 0

@@ -107,7 +107,7 @@ def test_the_findings_of_real_runs_lead_to_their_spans(browser, tmp_path):
 
 def test_a_job_whose_spans_found_no_room_says_so(browser, tmp_path, monkeypatch):
     with Writer(tmp_path) as writer:
-        writer.step(1, 0, 1)
+        writer.span("dataloader", 0, 1)
     monkeypatch.setattr(limits, "OF_A_REPORT", limits.OF_A_REPORT._replace(sampled_spans=0))
     with opened(browser, page_of(tmp_path)) as page:
         assert page.inner_text("#no-spans").startswith("This job recorded 1 span, but")
@@ -116,7 +116,7 @@ def test_a_job_whose_spans_found_no_room_says_so(browser, tmp_path, monkeypatch)
 def test_the_span_that_a_finding_names_is_drawn_even_if_it_was_not_sampled(browser, tmp_path, monkeypatch, declare):
     declare("a save", "checkpoint")
     with Writer(tmp_path, 0, 1) as writer:
-        writer.step(1, 0, 20)
+        writer.span("dataloader", 0, 20)
         writer.span("a save", 1, 5, AT_ONE_LINE)
         _, short = writer.span("a save", 10, 0.5, AT_ONE_LINE)
     monkeypatch.setattr(limits, "OF_A_REPORT", limits.OF_A_REPORT._replace(sampled_spans=0, landmarks=1))

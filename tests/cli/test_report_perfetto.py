@@ -10,6 +10,7 @@ from harness import ROOT
 from synthetic import Writer, data_parallel
 from windowed import restarted, train
 
+from otel_torch._diagnosis.model import limits
 from otel_torch._schema import names
 
 
@@ -86,6 +87,22 @@ def test_attempts_share_their_ranks_processes_and_jobs_do_not(tmp_path):
     endings = trace.slices["job 1: rank 0 on host-0", "stalls and endings"]
     assert endings == [("taken down: RuntimeError", 6.2, 6.2, 0), ("exit", 17.2, 17.2, 0)]
     assert trace.slices["job 2: process 1 on host-0", "training (2)"] == [("crosses the step's end", 100.5, 101.5, 0)]
+
+
+@pytest.mark.parametrize("reason", ["last", "detail"])
+def test_the_last_steps_of_each_rank_stay_however_small_the_sample_is(tmp_path, monkeypatch, reason):
+    monkeypatch.setattr(limits, "OF_A_REPORT", limits.OF_A_REPORT._replace(sampled_spans=20))
+    for rank in (0, 1):
+        with Writer(tmp_path, rank, 2) as writer:
+            for number in range(1, 1001 - rank):
+                kept = {names.STEP_NUMBER: number, names.STEP_KEPT_BECAUSE: reason if number > 994 else "detail"}
+                writer.span("dataloader", number, 0.5, parent=writer.span("step", number, 1, kept))
+    slices = Trace(tmp_path).slices
+    for rank in (0, 1):
+        late = [name for name, start, *_ in slices[f"rank {rank} on host-0", "training"] if start >= 995 - rank]
+        assert [name for name in late if "step" in name] == [f"step {number - rank}" for number in range(996, 1001)]
+        if reason == "last":
+            assert late.count("dataloader") == 5
 
 
 def test_a_stall_is_on_each_rank_that_it_names(tmp_path):

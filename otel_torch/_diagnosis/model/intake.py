@@ -32,7 +32,8 @@ class Intake:
     def _hand_out(self) -> None:
         for process, trace in self._sample.finish():
             process.traces.append(trace)
-        for process, span in self._landmarks:
+        # The last steps are no part of the sample, which the rules take to be an even one.
+        for process, span in (*self._landmarks, *self._sample.of_last_steps()):
             process.landmarks.append(span)
 
 

@@ -308,7 +308,7 @@ class Process:
     def caught_up(self, metric: names.Metric, exported: Histogram) -> Histogram:
         """A process that is killed exports no more, but its status has later totals."""
         count, seconds = self._totals.get(metric, (0, 0.0))
-        if count <= exported.count or seconds < exported.total:
+        if int(count) <= exported.count or seconds < exported.total:
             return exported
         return exported + Histogram.of_equal(int(count) - exported.count, seconds - exported.total, names.BUCKET_BOUNDS)
 

@@ -42,7 +42,7 @@ KINDS = {
     "gc": Style("#c4bd8b", 4, "garbage collection"),
     "learning": Style("#f0a0b8", 5, "not learning"),
     "stall": ERROR,
-    "recovered": Style("#e8c9c0", 5, "stalled, then recovered"),
+    "recovered": Style("#b5d1cf", 5, "stalled, then recovered"),
     EXIT: Style("#8f9bb0", 6),
     VICTIM: Style("#f9c4c0", 6, "taken down by another rank"),
 }

@@ -54,7 +54,7 @@ def facts(attributes: Attributes) -> Iterator[tuple[str, str]]:
         elif key in _NAMED_BY or _NAMED_IN.get(key) in attributes:
             pairs = zip(_NAMED_BY.get(key) or attributes[_NAMED_IN[key]], value, strict=False)
             yield key, "\n".join(f"{name}: {_text(key, number)}" for name, number in pairs if number)
-        elif not _is_told_with_another(key, attributes):
+        elif value != () and not _is_told_with_another(key, attributes):
             yield key, _text(key, value)
 
 

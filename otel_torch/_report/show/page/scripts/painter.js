@@ -5,6 +5,8 @@ import { timeOfDay } from "./wording.js";
 
 const GUTTER = 76;
 const TICK_SPACING = 100;
+const NARROW = 500;
+const NARROW_TICK_SPACING = 60;
 const INK_ON_BARS = "#1b2230";
 
 export function pixelsPerSecond(view) {
@@ -62,7 +64,9 @@ function paintAxis(view) {
   const top = attempts.length > 1 ? 18 : 0;
   const [pen, theme] = surface($("axis"), top + 30);
   const scale = pixelsPerSecond(view);
-  const tick = tickSize(TICK_SPACING / scale);
+  // In a narrow window the ticks are closer, as long as their labels are the short ones of whole seconds.
+  const close = tickSize(NARROW_TICK_SPACING / scale);
+  const tick = $("scroller").clientWidth < NARROW && close >= 1 ? close : tickSize(TICK_SPACING / scale);
   const clock = tick < 1 ? timeOfDay.fineTick : timeOfDay.tick;
   pen.fillStyle = theme.faint;
   pen.fillText("elapsed", 4, top + 9);
