@@ -105,6 +105,16 @@ def test_the_last_steps_of_each_rank_stay_however_small_the_sample_is(tmp_path, 
             assert late.count("dataloader") == 5
 
 
+def test_a_rank_that_closed_no_last_window_still_counts_in_the_uses_of_time(tmp_path):
+    for rank in (0, 1):
+        with Writer(tmp_path, rank, 2) as writer:
+            train(writer, 40, kept=(1, 2), windows=30 if rank else 40)
+            if rank:
+                writer.span("status", 0, 6, {names.TIME_BY_USE: [1.0, 2.0, 0.0, 3.0]})
+    waiting = dict(Trace(tmp_path).counters["job (train, job-a)", "time: input (%)"])
+    assert (waiting[4], waiting[5]) == pytest.approx((5, 75))
+
+
 def test_a_stall_is_on_each_rank_that_it_names(tmp_path):
     for rank in range(3):
         with Writer(tmp_path, rank, 3) as writer:

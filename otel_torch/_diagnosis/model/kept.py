@@ -77,7 +77,7 @@ class TraceSample(Generic[T]):
 
     def finish(self) -> Iterator[tuple[T, Trace]]:
         self._thin()
-        return ((owner, trace) for (owner, _), trace in self._traces.items())
+        return ((owner, trace) for (owner, _), trace in self._traces.items() if trace.ticket < self._cut)
 
     def of_last_steps(self) -> Iterator[tuple[T, Span]]:
         """The spans of those that the sample has lost."""
@@ -93,9 +93,9 @@ class TraceSample(Generic[T]):
             if size > self._limit:
                 self._cut = min(self._cut, trace.ticket)
                 break
-        self._traces = {key: trace for key, trace in self._traces.items() if trace.ticket < self._cut}
-        for last in self._last.values():  # In a job of very many ranks, only the steps themselves stay.
-            for _, _, trace in last:
-                if trace.ticket >= self._cut and len(trace.spans) * LAST_STEPS * len(self._last) > self._limit:
-                    trace.spans.clear()
-        self._size = sum(len(trace.spans) for trace in self._traces.values())
+        last = {id(trace): trace for heap in self._last.values() for _, _, trace in heap if trace.ticket >= self._cut}
+        for trace in last.values():
+            if len(trace.spans) * len(last) > self._limit:  # With very many ranks, only the steps themselves stay.
+                trace.spans.clear()
+        self._traces = {key: each for key, each in self._traces.items() if each.ticket < self._cut or id(each) in last}
+        self._size = sum(len(trace.spans) for trace in self._traces.values() if trace.ticket < self._cut)

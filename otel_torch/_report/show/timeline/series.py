@@ -145,8 +145,6 @@ def uses(attempt: Attempt) -> list[Column]:
             shares = {Use.STALL: 1.0}
         elif seen := [shares for each in of_ranks if (shares := _shares_in(extent, each))]:
             shares = _together(seen)
-        elif attempt.job.steps and attempt.training[0] <= extent[0] < attempt.training[1]:
-            shares = _shares_of_training(attempt.leader)
         else:
             is_early = extent[0] < attempt.training[0] or not (attempt.job.steps or attempt.leader.table.rows)
             shares = {Use.STARTUP if is_early else Use.OTHER: 1.0}
@@ -162,7 +160,7 @@ def _lasting_nans(attempt: Attempt) -> list[int]:
 
 
 def _shares_of_training(process: Process) -> dict[str, float]:
-    """For the steps that no window covers, because the process was killed. Its status has the totals."""
+    """Over all its steps. Its status has the totals."""
     books = {use: seconds for use in (Use.PRODUCTIVE, Use.INPUT) if (seconds := process.books.get(use, 0.0)) > 0}
     return {use: seconds / sum(books.values()) for use, seconds in books.items()} or {Use.PRODUCTIVE: 1.0}
 
@@ -180,6 +178,9 @@ def _columns(attempt: Attempt, process: Process, overheads: Sequence[Finding]) -
         seconds = _seconds_by_use(window, is_startup, overheads)
         shares = {use: each / sum(seconds.values()) for use, each in seconds.items()}
         columns.append(Column(attempt.extent(process, window.start, window.end), shares))
+    # A process that is killed closes no last window. The others may only have waited for it, so it must still count.
+    if attempt.job.steps and (covered := columns[-1].extent[1]) < attempt.training[1]:
+        columns.append(Column((covered, attempt.training[1]), _shares_of_training(process)))
     return columns
 
 
