@@ -9,13 +9,13 @@ from otel_torch._base.patch import Function, drop_own_frame
 from otel_torch._base.text import Attributes
 from otel_torch._base.thread_ids import ident
 from otel_torch._base.unmocked import time
-from otel_torch._native.routine import LASTS
+from otel_torch._native.routine import SHORTEST
 from otel_torch._probes.dataloader import workers
 from otel_torch._probes.dataloader.evaluation import Mark, Passes
 from otel_torch._schema import names
 from otel_torch._schema.names import WorkersPhase
 from otel_torch._signals.hub import Probe
-from otel_torch._signals.metrics import Mailbox
+from otel_torch._signals.metrics import NANOS, Mailbox
 from otel_torch._signals.pauses import Pause
 from otel_torch._signals.roles import Describer, LoaderSource, StepListener
 from otel_torch._signals.samples import Sample, bounded, longest
@@ -142,7 +142,8 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
             if routine.thread != thread:
                 routine.thread = routine.thread_key = thread
             routine.moves_at_batch, routine.must_train = routine.moves, is_marked
-            routine.iterator, routine.batches_until = id(iterator), now + LASTS
+            # Without steps, batches are all the progress, and that is so much out of date.
+            routine.iterator, routine.batches_until = id(iterator), now + (routine.lasts if is_marked else SHORTEST)
 
     def _note_request(self, iterator: Any, start: int, end: int | None) -> bool:
         """Says whether it is the training thread's."""
@@ -189,7 +190,7 @@ class DataLoaderProbe(Probe, Describer, LoaderSource):
         if times := self._routine_waits[:]:
             del self._routine_waits[: len(times)]
             starts, ends = times[::2], times[1::2]
-            self.hub.metrics.observe(names.DATALOADER_DURATION, [each / 1e9 for each in map(sub, ends, starts)])
+            self.hub.metrics.observe(names.DATALOADER_DURATION, map(sub, ends, starts), per_second=NANOS)
             self.hub.pauses.add(Pause.many(starts, ends, names.Use.INPUT))
 
     def _find_evaluation(self) -> None:
