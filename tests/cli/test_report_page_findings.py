@@ -107,7 +107,7 @@ def test_the_findings_of_real_runs_lead_to_their_spans(browser, tmp_path):
 
 def test_a_job_whose_spans_found_no_room_says_so(browser, tmp_path, monkeypatch):
     with Writer(tmp_path) as writer:
-        writer.step(1, 0, 1)
+        writer.span("dataloader", 0, 1)
     monkeypatch.setattr(limits, "OF_A_REPORT", limits.OF_A_REPORT._replace(sampled_spans=0))
     with opened(browser, page_of(tmp_path)) as page:
         assert page.inner_text("#no-spans").startswith("This job recorded 1 span, but")
@@ -116,7 +116,7 @@ def test_a_job_whose_spans_found_no_room_says_so(browser, tmp_path, monkeypatch)
 def test_the_span_that_a_finding_names_is_drawn_even_if_it_was_not_sampled(browser, tmp_path, monkeypatch, declare):
     declare("a save", "checkpoint")
     with Writer(tmp_path, 0, 1) as writer:
-        writer.step(1, 0, 20)
+        writer.span("dataloader", 0, 20)
         writer.span("a save", 1, 5, AT_ONE_LINE)
         _, short = writer.span("a save", 10, 0.5, AT_ONE_LINE)
     monkeypatch.setattr(limits, "OF_A_REPORT", limits.OF_A_REPORT._replace(sampled_spans=0, landmarks=1))
@@ -401,11 +401,12 @@ def test_the_loss_is_drawn_up_to_a_nan_which_is_marked(browser, run, tmp_path):
     recorded = read(run(script, messages=1).directory)
     (tmp_path / "page.html").write_text(html.render(recorded, diagnose(recorded)))
     with opened(browser, tmp_path / "page.html") as page:
-        expect(page.locator("#loss li")).to_have_text(["1: non finite, at step 40"])
-        points = [
-            tuple(map(float, each.split(",")))
-            for each in page.locator("#loss polyline").get_attribute("points").split()
-        ]
+        expect(page.locator(".mark .what")).to_contain_text(["non finite The loss became NaN or infinite in step 40"])
+        line = page.locator(".chart", has_text="Loss").locator(".line")
+        points = [tuple(map(float, each.split(","))) for each in line.get_attribute("d")[1:].split("L")]
         assert (len(points), sorted(points, key=lambda point: point[1])) == (39, points)  # It falls.
-        assert points[-1][0] < float(page.locator("#loss line").get_attribute("x1"))
-        page.locator("#learning").screenshot(path=tmp_path / "loss.png")
+        curve, mark = (
+            line.evaluate("(line) => line.getBoundingClientRect().right"),
+            page.locator(".track i").bounding_box(),
+        )
+        assert curve == pytest.approx(mark["x"], abs=8)

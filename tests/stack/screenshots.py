@@ -73,7 +73,9 @@ def shoot_the_report(page, folder):
     page.get_by_role("button", name="Show on timeline").last.click()
     page.evaluate("window.scrollTo(0, 0)")
     page.wait_for_timeout(1000)
-    page.screenshot(path=ROOT / "docs/images/report.png")
+    box = page.locator("#timeline").bounding_box()
+    down_to_the_timeline = {"x": 0, "y": 0, "width": 1280, "height": box["y"] + box["height"] + 8}
+    page.screenshot(path=ROOT / "docs/images/report.png", full_page=True, clip=down_to_the_timeline)
 
 
 def main():
