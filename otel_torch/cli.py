@@ -70,7 +70,6 @@ def _dispatch(arguments: argparse.Namespace) -> int:
         return compare(arguments.before, arguments.after, arguments.json, arguments.html, arguments.max_slowdown)
 
     from otel_torch._commands.report import Output, report
-    from otel_torch._commands.run import run
 
     output = Output(
         json=getattr(arguments, "json", False),
@@ -83,6 +82,8 @@ def _dispatch(arguments: argparse.Namespace) -> int:
     )
     if arguments.name == "report":
         return report(arguments.paths, output, job_id=arguments.job)
+    from otel_torch._commands.run import run
+
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     return run(command, arguments.dir, output)
 

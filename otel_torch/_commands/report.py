@@ -60,6 +60,7 @@ def read(paths: Sequence[Path], job_id: str | None = None) -> recording.Recordin
         with terminal.progress("Reading", files.total_bytes(found)) as advance:
             return recording.read(found, advance, job_id)
     finally:
+        gc.freeze()  # Or the first collections would walk all that was read, once for each generation.
         gc.enable()
 
 

@@ -9,7 +9,6 @@ from typing import IO, Any
 
 from rich.console import Console
 from rich.padding import Padding
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table as RichTable
 from rich.text import Text
 
@@ -67,6 +66,8 @@ def progress(verb: str, total_bytes: int) -> Iterator[Callable[[int], None]]:
     if not errors.is_terminal or total_bytes < _PROGRESS_FROM_BYTES:
         yield lambda size: None
         return
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn  # Slow to import.
+
     columns = (TextColumn(verb), BarColumn(), DownloadColumn(), TimeRemainingColumn())
     with Progress(*columns, console=errors, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(verb, total=total_bytes)
