@@ -1,5 +1,6 @@
 """Real gloo ranks on loopback."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -209,6 +210,81 @@ def test_hooks_keep_no_tensor_or_group_and_a_full_queue_drops_and_counts(run):
     assert job.telemetry.total("pytorch.telemetry.dropped", reason) > 3000
     counted = job.telemetry.total("pytorch.collective.operations")
     assert counted + job.telemetry.total("pytorch.telemetry.dropped", reason) == 20_001
+
+
+@pytest.mark.skipif(not GLOO_TRACKS_ALL, reason="on this torch, gloo's operations are not all timed")
+def test_a_blocking_collective_is_timed_until_it_returns_and_one_that_fails_is_not(run):
+    script = """
+    import datetime, time, traceback, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    hasty = dist.new_group(group_desc="hasty", timeout=datetime.timedelta(seconds=2))
+    dist.barrier(), dist.barrier(group=hasty)
+    time.sleep(0.4 * dist.get_rank())
+    began = time.time()
+    dist.all_reduce(torch.ones(3))
+    returned = time.time()
+    time.sleep(0.3)
+    if dist.get_rank() == 0:
+        try:
+            dist.all_reduce(torch.ones(3), group=hasty)
+        except RuntimeError as error:
+            frames = [frame.name for frame in traceback.extract_tb(error.__traceback__)]
+            fact(began=began, returned=returned, innermost=frames[-1])
+    dist.barrier()
+    """
+    job = run(script, ranks=2, OTEL_TORCH_DETAIL="full", OTEL_TORCH_DISABLED_PROBES="stall")
+    (span,) = (each for each in job.telemetry.named("all_reduce") if each.rank == 0)
+    assert job.facts["began"] - 1e-6 <= span.start < span.start + 0.2 < span.end <= job.facts["returned"] + 1e-6
+    assert (span["pytorch.collective.timing"], job.facts["innermost"]) == ("completion", "all_reduce")
+    assert job.telemetry.total("pytorch.collective.operations", "all_reduce", "hasty", rank=0) == 1
+    assert job.telemetry.total("pytorch.collective.duration", "all_reduce", "hasty", rank=0) == 0
+
+
+@pytest.mark.skipif(not HAS_HOOKS, reason="this torch has no hooks")
+def test_collectives_that_c_tells_apart_have_their_own_sizes_and_types(run):
+    script = """
+    import torch, torch.distributed as dist
+    from otel_torch import _runtime
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    for _ in range(2):
+        for shape, kind in (((2, 3), None), ((2, 4), None), ((2, 3), torch.double), ((2,) * 6, None), ((), None)):
+            dist.all_reduce(torch.ones(shape, dtype=kind))
+        dist.broadcast(torch.ones(2, 3), 0)
+        for more in (1, 5):
+            dist.group.WORLD.allreduce_coalesced([torch.ones(2, 3), torch.ones(more)]).wait()
+    fact(in_c=bool(_runtime.current._hub.routine.arguments_class))
+    """
+    job = run(script)
+    spans = sorted((span for span in job.telemetry.spans if span.get("pytorch.collective.op")), key=lambda s: s.start)
+    sizes = [("all_reduce", "float32", 24), ("all_reduce", "float32", 32), ("all_reduce", "float64", 48)]
+    sizes += [("all_reduce", "float32", 256), ("all_reduce", "float32", 4), ("broadcast", "float32", 24)]
+    sizes += [("all_reduce", "float32", 28), ("all_reduce", "float32", 44)]
+    assert [(s.name, s["pytorch.collective.dtype"], s["pytorch.collective.bytes"]) for s in spans] == sizes * 2
+    assert job.facts["in_c"]
+
+
+def test_dynamo_breaks_alike_at_the_wait_for_a_collective_and_torchs_own_method_comes_back(run):
+    script = """
+    import torch, torch.distributed as dist, otel_torch
+    from torch._dynamo.utils import counters
+    before = vars(dist.Work)["wait"]
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    @torch.compile(backend="eager")
+    def later(x, work):
+        y = x + 1
+        work.wait()
+        return y * 2
+
+    later(torch.ones(1), dist.all_reduce(torch.ones(1), async_op=True))
+    fact(seen=[list(counters["graph_break"]), counters["frames"], dist.Work.wait.__doc__, dist.Work.wait.__qualname__])
+    otel_torch.uninstrument()
+    fact(is_back=vars(dist.Work)["wait"] is before)
+    dist.destroy_process_group()
+    """
+    on, off = run(script).facts, run(script, plugin=False).facts
+    assert re.sub(r"0x\w+", "", str(on)) == re.sub(r"0x\w+", "", str(off))
+    assert on["seen"][0]
 
 
 @pytest.mark.skipif(not HAS_HOOKS, reason="this torch has no hooks")

@@ -354,3 +354,25 @@ def test_the_sdks_otlp_exporter_can_take_the_place_of_ours(run, receiver):
     run(script, OTEL_TORCH_DIR=None, OTEL_EXPORTER_OTLP_ENDPOINT=receiver.url, OTEL_TORCH_OTLP_CLIENT="sdk")
     assert all(headers["user-agent"].startswith("OTel-OTLP-Exporter-Python") for headers in receiver.headers)
     assert receiver.telemetry.named("startup") and receiver.telemetry.latest("pytorch.time")
+
+
+def test_spans_need_no_sdk_and_a_backend_can_add_to_its_compiles(start):
+    script = """
+    import sys, torch
+    from opentelemetry import trace
+
+    def backend(graph, inputs):
+        span = trace.get_current_span()
+        span.set_attributes({"kernels": 3, "no value": inputs[0]})
+        span.add_event("tuned", {"best": [64, 2]})
+        span.record_exception(ValueError("password=hunter2hunter2"))
+        return graph
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    fact(has_sdk="opentelemetry.sdk.trace" in sys.modules)
+    """
+    job = start(script).wait(declared=False)
+    (span,) = job.telemetry.compiles()
+    assert (job.facts["has_sdk"], span["kernels"], span.get("no value")) == (False, 3, None)
+    text = "".join(path.read_text() for path in job.directory.glob("*.traces.jsonl"))
+    assert ('"name":"tuned"' in text, '"stringValue":"ValueError"' in text, "hunter2" in text) == (True, True, False)

@@ -80,3 +80,8 @@ def test_a_look_at_the_stack_asks_no_file_whose_a_frame_is(run):
     fact(in_a_look="look" in askers)
     """
     assert run(script).facts == {"in_a_look": False}
+
+
+def test_what_inductor_generates_is_torchs_wherever_its_cache_is():
+    assert frames.origin("/scratch/cache/u6/cu6sr5tip5liinfyhpjatc4p6zetondowjdd5y4vhtnxrlsvvzqy.py") == "torch"
+    assert frames.origin("/scratch/cache/ac/cache.py") == "user"

@@ -2,7 +2,8 @@
 
 A test in the job may mock `time.time`, `time.sleep` or `os.stat`, and count the calls, or freeze the clock. It must
 neither see our calls nor steer them. These are second instances of the built-in modules, which `sys.modules` does not
-list, so they are real also if the plugin starts under a mock.
+list, so they are real also if the plugin starts under a mock. A library that replaces the clock in C, as time-machine
+does, still moves the times of spans.
 """
 
 import importlib.util

@@ -75,6 +75,7 @@ class Timeline:
         self._kept: deque[Step] = deque(maxlen=256)
         self._last: deque[Step] = deque(maxlen=LAST_STEPS)  # With their leaves, in case no more steps follow.
         self._durations: deque[int] = deque(maxlen=31)
+        # Ten of each at once, and then one a minute.
         self._limits = {reason: RateLimit(10, 1 / 60) for reason in (Kept.SLOW, Kept.COMPILE)}
         log.current.kept = Kept.STARTUP if self._enabled else None
         self.last_kept = 0  # When the latest kept step ended.

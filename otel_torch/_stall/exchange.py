@@ -5,6 +5,9 @@ the one that wins leads it. Every rank that sees the round appends its state. Th
 closes the round with the outcome. Round numbers only grow, so what an earlier attempt of the job left
 in the store is simply a round that is over.
 
+By arithmetic, a stall among 16,384 ranks costs the store about 32,768 requests and 8 MB, and their longer period of
+polling adds up to 4 s.
+
 All of it runs on a thread of its own, because a call to a frozen store blocks past any timeout.
 """
 

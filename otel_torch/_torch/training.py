@@ -39,6 +39,7 @@ def hook_optimizers(patches: Patches, guard: Guard, before: Hook, after: Hook) -
                 raise
 
     # There Dynamo misreads the bytecode that calls a pre-hook, any pre-hook, and stops compiling torch's wrapper.
+    # Without one, startup holds the first update, and step 1 has no length.
     if sys.version_info >= (3, 13) and torch.__version__ < (2, 16):
         patches.hooked("the end of Optimizer.step", register_optimizer_step_post_hook(_hook(both)).remove)
     else:

@@ -20,7 +20,7 @@ def restarted(folder, job="job-a", saved_at=None, skew=0.0, killed=False):
                 writer.span("checkpoint save", STARTUP + saved_at * STEP, 0.001, save)
             if killed and rank:
                 seen = {names.STEP_NUMBER: 40, names.STATUS_LAST_STEP_AGE: 0.0, names.TIME_BY_USE: _books(40)}
-                writer.span("status", 0, 6, seen)
+                writer.span("status", 0, 6, seen | {names.STATUS_LAST_STEPS: [STEP] * 5})
             else:
                 error = {
                     names.ERROR_TYPE: "OSError" if rank else "RuntimeError",

@@ -29,6 +29,7 @@ class StepTimes:
         self.kept = _kept_steps(process)
         self.excess: dict[int, float] = defaultdict(float)  # The seconds of each slow step beyond the usual one.
         self.lines: dict[int, Frame] = {}  # The user's line that took most of them, where a sample shows it.
+        self.last = _last_steps(process)  # When each began and ended, by its status.
         self._note_slow_steps()
         self._numbers: list[int] = []
         self._ends: list[int] = []
@@ -107,6 +108,8 @@ class StepTimes:
                     yield last + 1, window.end
         if process.startup is not None and process.steps:
             yield 0, process.startup.end
+        for number, (start, end) in self.last.items():
+            yield from ((number - 1, start), (number, end))
         yield from ((number - 1, span.start) for number, span in self.kept.items())
         yield from ((number, span.end) for number, span in self.kept.items())
 
@@ -125,6 +128,21 @@ class StepTimes:
         steps = process.histogram(names.STEP_DURATION)
         if process.startup is not None and steps.count:  # Steps follow each other without a gap.
             self._add_end(steps.count, min(process.startup.end + int(steps.total * 1e9), process.end))
+
+
+def _last_steps(process: Process) -> dict[int, tuple[int, int]]:
+    """A process that is killed makes no spans of them."""
+    status = Ending(process).status
+    if status is None:
+        return {}
+    get, found = status.attributes.get, {}
+    end = status.end - int(get(names.STATUS_LAST_STEP_AGE, 0) * 1e9)
+    for number, seconds in zip(
+        range(get(names.STEP_NUMBER, 0), 0, -1), get(names.STATUS_LAST_STEPS, ())[::-1], strict=False
+    ):
+        found[number] = (start := end - int(seconds * 1e9), end)
+        end = start
+    return found
 
 
 def _kept_steps(process: Process) -> dict[int, Span]:

@@ -75,14 +75,18 @@ def _label(span: Span, kind: str) -> str:
 
 
 def of_steps_without_spans(process: Process, steps: StepTimes, most_slow: int) -> Iterator[Bar]:
-    """A bar for each of the slowest steps, and one for each run of the others."""
+    """A bar for each of the slowest and of the last steps, and one for each run of the others."""
     unkept = [number for number in steps.excess if number in steps.numbers and number not in steps.kept]
     slow = sorted(unkept, key=lambda number: -steps.excess[number])[:most_slow]
     last = process.steps
     for number in slow:
         yield _slow_step(steps, number, f"step {number}" if number <= last else "after the last step")
+    told = [number for number in steps.last if number in steps.numbers and number not in (*slow, *steps.kept)]
+    for number in told:
+        facts = {"note": "The process was killed before it made a span of this step. Its status file has the time."}
+        yield _stand_in(STEP, f"step {number}", *steps.extent(number), facts)
     first = steps.numbers.start
-    for number in sorted({*slow, *(each for each in steps.kept if each in steps.numbers), steps.numbers.stop}):
+    for number in sorted({*slow, *told, *(each for each in steps.kept if each in steps.numbers), steps.numbers.stop}):
         if first < number:
             yield _summed_steps(steps, first, number - 1)
         first = number + 1
