@@ -56,7 +56,7 @@ class TestHeadroom:
 
     def test_without_a_limit_it_is_the_hosts(self, container, membership, memory, unlimited):
         container(membership, memory("pod/job", unlimited, 20 * MB, 0))
-        assert machine.headroom().limit == machine._fields("/proc/meminfo")["MemTotal"] * 1024
+        assert machine.headroom().limit == machine._fields("/proc/meminfo", "MemTotal")["MemTotal"] * 1024
 
 
 @pytest.mark.parametrize(
