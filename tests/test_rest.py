@@ -125,3 +125,23 @@ time.sleep(90)  # is killed
     assert last.end - last["pytorch.status.last_step_age"] == pytest.approx(job.facts["stepped"], abs=0.1)
     *earlier, latest = last["pytorch.status.last_steps"]
     assert 0.4 <= latest < max(earlier)
+
+
+def test_ranks_at_rest_leave_the_store_alone(run):
+    script = """
+import torch.distributed as dist
+from otel_torch._torch.store import Store
+dist.init_process_group("gloo")
+for _ in range(400):
+    if runtime._pace._working_since is not None:
+        runtime._pace._working_since -= 3600
+    dist.all_reduce(torch.ones(1)), step(), time.sleep(0.002)
+asked, swap = [], Store.swap
+Store.swap = lambda store, key, *rest: (asked.append(key), swap(store, key, *rest))[1]
+for _ in range(450):
+    dist.all_reduce(torch.ones(1)), step(), time.sleep(0.02)
+fact(**{f"asked{dist.get_rank()}": asked.count("alarm")})
+dist.destroy_process_group()
+"""
+    job = run(OLD + script, ranks=2)
+    assert max(job.facts.values()) <= 2  # Of 18 periods. One may come in the middle of a round.

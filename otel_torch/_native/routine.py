@@ -54,6 +54,7 @@ class Routine(ctypes.Structure):
         *((name, _object) for name in ("list_class", "tuple_class", "dict_class")),
     )
     _memory: bytes
+    tries = 0  # At finding a layout.
     lasts = SHORTEST  # The runtime lengthens it as the job gets older.
 
     @classmethod

@@ -15,7 +15,6 @@ from otel_torch._signals.samples import Schedule
 
 # A rest grows with the time that the job has worked: what a killed job loses should be a small share of it.
 LONGEST_REST, SHARE_OF_AGE = 5.0, 1 / 30
-SHARE_OF_STALL_TIMEOUT = 1 / 20
 # The job is out of its pace when no step has ended for so many usual ones, and for so long.
 USUAL_STEPS, SHORTEST_HALT = 3, 3 * SAMPLE_PERIOD
 # A slow wait gets its line from a round while it lasts. One that is shorter than this could be over before a check.
@@ -31,7 +30,7 @@ class Pace:
         self._alarm = Alarm() if interpreter.THREAD_ID_AT else None
         self._flag = self._alarm or Flag()
         self._working_since: float | None = None
-        self._rest_until = self._halt = self._next_check = self._hurry_until = 0.0
+        self._round_ended = self._rest_until = self._halt = self._next_check = self._hurry_until = 0.0
         self._check_period = hub.config.slow_wait / 4
         self.schedule = Schedule(time.monotonic())
 
@@ -41,7 +40,7 @@ class Pace:
     def wait(self, seconds: float | None) -> bool:
         hub, now = self._hub, time.monotonic()
         if self._alarm is not None and self.may_rest(now):
-            hub.rests_since = now
+            hub.rests_since = self._round_ended
             was_woken = hub.roles.ask(Sampler.sample_at_rest, self.schedule, self._alarm, self.may_rest)
             hub.rests_since = None
             if was_woken:  # It is empty if there is no sampler.
@@ -50,13 +49,13 @@ class Pace:
 
     def round_ended(self, next_export: float) -> None:
         hub, config, now = self._hub, self._hub.config, time.monotonic()
+        self._round_ended = now
         if self._working_since is None and (self._progress.expected or self._progress.begun):
             self._working_since = now
         # The device's events can run out too fast.
         if self._working_since is None or config.device or config.slow_wait < SHORTEST_SLOW_WAIT:
             return
-        longest = min(LONGEST_REST, SHARE_OF_STALL_TIMEOUT * config.stall_timeout)
-        rest = min(longest, SHARE_OF_AGE * (now - self._working_since), *hub.roles.ask(Pacer.longest_rest))
+        rest = min(LONGEST_REST, SHARE_OF_AGE * (now - self._working_since), *hub.roles.ask(Pacer.longest_rest))
         self._rest_until = min(now + rest, next_export) if rest > SAMPLE_PERIOD else 0.0
         hub.routine.lasts = min(max(int(rest / 2 * 1e9), routine.SHORTEST), routine.LONGEST)
         self._halt = max(USUAL_STEPS * hub.timeline.usual_step / 1e9, SHORTEST_HALT)

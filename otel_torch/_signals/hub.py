@@ -93,7 +93,7 @@ class Hub:
         self.closing: Closing | None = None
         self.exit_deadline = 0.0
         self.spans_stay_in_files = False
-        self.rests_since: float | None = None  # While the worker only takes samples. By `time.monotonic()`.
+        self.rests_since: float | None = None  # The last round's `time.monotonic()`, while the worker only samples.
         # Set by the endings probe.
         self.ended_well = False
 

@@ -10,7 +10,7 @@ from otel_torch._schema.names import SAMPLE_PERIOD
 K = TypeVar("K")
 
 MAX_STACKS_OF_A_STEP = 128
-MAX_STEPS = 128
+MAX_STEPS = 256  # The samples of two rests may wait to be booked, each in a step of its own.
 EVALUATED = -1
 
 

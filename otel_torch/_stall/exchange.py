@@ -170,7 +170,8 @@ class Exchange:
 
     def _may_be_awaited(self) -> bool:
         """Nobody can have been waiting long for a rank that has just finished a collective with everybody."""
-        return time.monotonic() - self._hub.activity.progress.in_step_with_all > min(2.0, self._observer.patience() / 2)
+        known_until = self._hub.rests_since or time.monotonic()
+        return known_until - self._hub.activity.progress.in_step_with_all > min(2.0, self._observer.patience() / 2)
 
     def _check(self, store: Store) -> None:
         seen = store.swap("alarm", "", "[0,null,[null]]")

@@ -15,7 +15,7 @@ from otel_torch._base.unmocked import posix, time
 from otel_torch._schema import names
 from otel_torch._schema.names import StallKind
 from otel_torch._signals.hub import Probe
-from otel_torch._signals.roles import MetricSource, Reading, Watchdog
+from otel_torch._signals.roles import MetricSource, Pacer, Reading, Watchdog
 from otel_torch._stall import announce
 from otel_torch._stall.exchange import ANSWER_TIME, Conclusion, Exchange, Outcome
 from otel_torch._stall.gil_reporter import GilReporter
@@ -31,7 +31,7 @@ SUSPENDED = 3.0  # A tick this late means that the process itself was not runnin
 ABORT_GRACE = 2.0
 
 
-class StallProbe(Probe, Watchdog, MetricSource):
+class StallProbe(Probe, Watchdog, Pacer, MetricSource):
     def attach(self) -> None:
         self._observer = Observer(self.hub)
         self._worker: Worker | None = None
@@ -63,6 +63,10 @@ class StallProbe(Probe, Watchdog, MetricSource):
         else:
             self.guard.on_fault.append(self._reporter.pause)  # With no more beats, it would take the GIL to be held.
             self._reporter.use(self._exchange)
+
+    def longest_rest(self) -> float:
+        """What the probes know of progress is so much out of date."""
+        return self._observer.patience() / 20
 
     def show_life(self) -> None:
         if self._reporter is not None:  # From two threads, since either may be blocked by something other than the GIL.

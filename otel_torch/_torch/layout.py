@@ -15,6 +15,7 @@ from otel_torch._native.interpreter import offset_of
 from otel_torch._native.routine import Layout, Routine
 from otel_torch._torch import values
 
+MAX_TRIES = 64  # Each takes longer than Python's own reading would.
 # As `tensor_end` in routine.c: dimensions, five sizes, five strides, storage offset, items, type, and dispatch keys.
 _END = struct.Struct("Q5q5qqqH6xQ")
 _TYPES = {torch.uint8: 0, torch.int32: 3, torch.int64: 4, torch.float16: 5, torch.float32: 6, torch.float64: 7}
@@ -26,18 +27,21 @@ _WORDS_OF_AN_OBJECT, _WORDS_OF_AN_IMPL, _WORDS_OF_A_STORAGE = 5, 26, 6
 
 def learn(routine: Routine, tensor: Any) -> bool:
     """Says whether C knows the layout now."""
-    if not routine.tensor_class and type(tensor) is torch.Tensor:
+    if not routine.tensor_class and type(tensor) is torch.Tensor and routine.tries < MAX_TRIES:
         with values.unobserved(), suppress(AttributeError, RuntimeError):
-            if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested and (found := _of(tensor)):
-                routine.use(found)
+            if tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested:
+                routine.tries += 1
+                if found := _of(tensor):
+                    routine.use(found)
     return bool(routine.tensor_class)
 
 
 def learn_hook_arguments(routine: Routine, given: Any) -> None:
     """From those of a collective. No pointer is followed before all that lies around it has been found right."""
     inputs, outputs = given.input_tensors, given.output_tensors
-    if routine.arguments_class or not inputs or not learn(routine, inputs[0]):
+    if routine.arguments_class or not inputs or not learn(routine, inputs[0]) or routine.tries >= MAX_TRIES:
         return
+    routine.tries += 1
     is_pybind11s = type(type(given)).__name__ == "pybind11_type" and type(given).__basicsize__ > _VALUE_AT
     if not is_pybind11s or not (start := ctypes.c_uint64.from_address(id(given) + _VALUE_AT).value):
         return
