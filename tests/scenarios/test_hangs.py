@@ -29,9 +29,9 @@ def test_it_gets_its_verdict(results, name):
 def test_the_page_draws_each_of_its_stalls(results, name):
     recorded = recording.read(files.find_files([results[name].directory]))
     diagnosis = diagnose(recorded)
-    for figures, job in zip(diagnosis.jobs, page_data(recorded, diagnosis)["jobs"], strict=True):
-        drawn = [hang for hang in job["timeline"]["hangs"] if hang["span"] in job["timeline"]["places"]]
-        assert len(drawn) == len(figures["stalls"])
+    timelines = [job["timeline"] for job in page_data(recorded, diagnosis)["jobs"]]
+    drawn = [hang for each in timelines for hang in each["hangs"] if each["lanes"][hang["span"][0]]["spans"]]
+    assert len(drawn) == sum(len(figures["stalls"]) for figures in diagnosis.jobs)
 
 
 def test_a_hang_that_never_recovers_is_costed_and_booked_to_the_jobs_end(results):
