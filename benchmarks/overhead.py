@@ -162,11 +162,14 @@ class Benchmarks:
                 show(f"  {name} added", [(on[index] - off[index]) * 1e6 for on, off in pairs], "µs")
 
     def collective_parts(self):
-        parts = self._result("collective_parts", ranks=1)
+        for cores in ("one", "all"):
+            self._show_added(cores, self._result("collective_parts", cores, ranks=1))
+
+    def _show_added(self, cores, parts):
         for part, seconds in parts.items():
             bare = parts["no hooks, asynchronous" if "asynchronous" in part else "no hooks"]
             if seconds is bare:
-                show(f"all_reduce, 1 rank, CPU with {part}", [each * 1e6 for each in seconds], "µs")
+                show(f"all_reduce on {cores} core(s), {part}", [each * 1e6 for each in seconds], "µs")
             else:
                 show(f"  added by {part}", [(on - off) * 1e6 for on, off in zip(seconds, bare, strict=True)], "µs")
 

@@ -286,13 +286,18 @@ def distributed(kind, tool, pairs):
     return results
 
 
-def collective_parts():
-    """What torch's hooks cost before the plugin does anything in them."""
+def collective_parts(cores):
+    """What torch's hooks cost before the plugin does anything in them.
+
+    With a core for gloo's thread, the collective ends while a hook runs, which spares the caller a sleep.
+    """
     from otel_torch._torch.groups import Futures
 
     otel_torch.instrument(), otel_torch.uninstrument()
     dist.init_process_group("gloo")
     group, tensor = dist.group.WORLD, torch.ones(4)
+    if cores == "one":
+        pin()
 
     @contextlib.contextmanager
     def hooked(after):
