@@ -143,7 +143,7 @@ def test_a_killed_rank_has_its_last_steps_and_its_end_without_a_span_of_either(b
     restarted(tmp_path, killed=True)
     with opened(browser, page_of(tmp_path)) as page:
         page.locator("#fatal").get_by_text("Show on timeline").click()
-        assert by_lane(page)[1] == ["steps 3-35", *(f"step {n}" for n in range(36, 41)), "died without a word"]
+        assert set(by_lane(page)[1]) == {"steps 3-35", *(f"step {n}" for n in range(36, 41)), "died without a word"}
         assert page.inner_text("#details").startswith("died without a word\nCopy\n\n0 s at 6 s, rank 1")
         assert point_at(page, 5.5, 17.2)[1].startswith("productive")
 

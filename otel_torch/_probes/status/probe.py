@@ -66,8 +66,8 @@ class StatusProbe(Probe, StatusWriter):
             self._write(line)
 
     def _describe_and_write(self) -> None:
-        hub, now = self.hub, time.time()
-        if hub.runtime.stem is None or self._worker is None:
+        hub, stem, now = self.hub, self.hub.runtime.stem, time.time()
+        if stem is None or self._worker is None:
             return
         attributes = {
             names.STATUS_RATE: self._rate(),
@@ -79,7 +79,7 @@ class StatusProbe(Probe, StatusWriter):
         line = StatusLine(hub.runtime.encode, self._started, attributes, hub.roles.ask(Describer.describe_exit))
         is_short_of_memory = names.MEMORY_OWN in attributes
         self._line, self._stale_at = None if is_short_of_memory else line, time.monotonic() + DESCRIBED_FOR
-        self._open(hub.runtime.stem + names.STATUS_SUFFIX)
+        self._open(stem + names.STATUS_SUFFIX)
         self._write(line)
 
     def _rate(self) -> float | None:
