@@ -54,3 +54,11 @@ def receiver():
 def stack(tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("stack")) as stack:
         yield stack
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from browser import chromium  # Only the tests of the page need playwright.
+
+    with chromium() as browser:
+        yield browser

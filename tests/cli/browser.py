@@ -4,6 +4,7 @@ import re
 import shutil
 from contextlib import contextmanager
 
+from command_line import call
 from playwright.sync_api import sync_playwright
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -109,3 +110,8 @@ def colour_at(page, x, y):
     }"""
     drawn(page)
     return "#" + bytes(page.evaluate(read, [x, y])[:3]).hex()
+
+
+def page_of(folder):
+    assert call("report", folder, "--html", folder / "page.html").returncode == 0
+    return folder / "page.html"

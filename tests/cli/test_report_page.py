@@ -4,25 +4,13 @@ import itertools
 import re
 
 import pytest
-from browser import chromium, drawn, labels, opened, pasted, picture, texts
-from command_line import call
+from browser import drawn, labels, opened, page_of, pasted, picture, texts
 from playwright.sync_api import expect
 from synthetic import Writer, data_parallel
 
 from otel_torch._schema import names
 
 pytestmark = pytest.mark.stack
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-def page_of(folder):
-    assert call("report", folder, "--html", folder / "page.html").returncode == 0
-    return folder / "page.html"
 
 
 def click_on(page, label):

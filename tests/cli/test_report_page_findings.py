@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import replace
 
 import pytest
-from browser import chromium, colour_at, labels, opened, pasted, texts
+from browser import colour_at, labels, opened, pasted, texts
 from harness import ROOT
 from playwright.sync_api import expect
 from synthetic import Writer, data_parallel
@@ -24,12 +24,6 @@ pytestmark = pytest.mark.stack
 
 ERROR = {"code": 2}
 AT_ONE_LINE = {names.CODE_FILE: "/src/model.py", names.CODE_LINE: 10}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

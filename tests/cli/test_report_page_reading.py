@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from browser import axis_labels, chromium, labels, legend, opened, texts, touch
+from browser import axis_labels, labels, legend, opened, page_of, texts, touch
 from command_line import call
 from synthetic import Writer, data_parallel
 from windowed import restarted, train
@@ -20,17 +20,6 @@ CUT_OFF = """(selector) => [...document.querySelectorAll(selector)].filter((node
   const [inner, box] = [text.getBoundingClientRect(), node.getBoundingClientRect()];
   return inner.width && (inner.left < box.left - 1 || inner.right > Math.min(box.right + 1, innerWidth - 12));
 }).map((node) => node.textContent)"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-def page_of(folder):
-    assert call("report", folder, "--html", folder / "page.html").returncode == 0
-    return folder / "page.html"
 
 
 def test_the_arrow_keys_pan_after_another_job_was_chosen_and_each_job_keeps_its_zoom(browser, tmp_path):

@@ -3,25 +3,13 @@
 import itertools
 
 import pytest
-from browser import axis_labels, chromium, colour_at, labels, legend, opened, texts
-from command_line import call
+from browser import axis_labels, colour_at, labels, legend, opened, page_of, texts
 from synthetic import Writer
 from windowed import restarted, train
 
 from otel_torch._report.show.timeline import attempt
 
 pytestmark = pytest.mark.stack
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-def page_of(folder):
-    assert call("report", folder, "--html", folder / "page.html").returncode == 0
-    return folder / "page.html"
 
 
 def seconds_of(page, selector, length):
